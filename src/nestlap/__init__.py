@@ -1,0 +1,1 @@
+"""Mixed models with grouped, temporal and spatial effects, by nested Laplace approximation."""
