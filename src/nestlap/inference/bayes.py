@@ -1,0 +1,159 @@
+"""The posterior: find the hyperparameters' mode, choose a method there, and integrate around it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from nestlap.arrays import Floats, Ints
+from nestlap.inference.approximation import Approximation, Unsettled
+from nestlap.inference.integration import Integral, gaussian_frame, integrate, star
+from nestlap.inference.laplace import average_information, laplace
+from nestlap.inference.methods import LAPLACE, Method, discrepancy, refinements
+from nestlap.inference.posterior import Component, Posterior
+from nestlap.inference.problem import Prior, Problem
+from nestlap.inference.search import Chart, Objective, Point, maximise
+from nestlap.inference.surrogate import Sample
+from nestlap.inference.workers import Workers
+from nestlap.linalg import NotPositiveDefinite
+from nestlap.parameters import Parameter
+
+_NEAR_THE_MODE = 0.01  # a squared distance in posterior sds; the design makes up the rest
+_NARROW = 0.15  # a posterior sd, in prior sds, within which a method's error is as good as linear
+
+
+class Bayes:
+    """A model's hyperparameters at the mode of Laplace's approximation, from which `posterior` goes on."""
+
+    def __init__(self, problem: Problem, parameters: Sequence[Parameter], workers: Workers) -> None:
+        self.problem, self.workers, self.chart = problem, workers, Chart(parameters, priors=True)
+
+        def objective(z: Floats, near: Point) -> Point:
+            return self._point(z, lambda prior: laplace(prior, near.state.centre, near.state.covariance))
+
+        first = self._point(self.chart.start, laplace)
+        self.mode, self.curvature, self.converged = maximise(objective, first, self._information, _NEAR_THE_MODE)
+        self.values = self.mode.state.prior.values
+
+    def _point(self, z: Floats, approximate: Callable[[Prior], Approximation]) -> Point:
+        self.workers.tick()
+        return self._with_prior(z, approximate(Prior(self.problem, self.chart.values(z))))
+
+    def _with_prior(self, z: Floats, found: Approximation) -> Point:
+        height = found.log_evidence - 0.5 * (z @ z + len(z) * np.log(2 * np.pi))
+        return Point(z, height, found.gradient[self.chart.free] * self.chart.slopes(z) - z, found)
+
+    def _information(self, point: Point) -> Floats:
+        if not len(point.z):
+            return np.zeros((0, 0))
+        information = self.chart.information(point.z, average_information(point.state))
+        return information + np.diag(1 + 0.5 * np.abs(point.gradient))
+
+    def _objective(self, method: Method) -> Objective:
+        """The log posterior by one method, whose points keep no factor."""
+        stale = self.mode.state.covariance
+
+        def objective(z: Floats, near: Point) -> Point:
+            return _light(self._point(z, lambda prior: method.approximate(prior, near.state, stale)))
+
+        return objective
+
+    def posterior(self, mode: str, groupings: Sequence[Ints | None], tolerance: float) -> Posterior:
+        """The posterior by the method that `mode` names or, for "auto", by the cheapest that is accurate."""
+        objective, start = self._objective(LAPLACE), _light(self.mode)
+        if mode == "laplace":
+            return self._at_the_mode(objective, start)
+        if self.problem.likelihood.quadratic:
+            reason = "Laplace's approximation is exact for this family."
+        elif mode == "nested_laplace":
+            reason = "Nested Laplace was asked for."
+        else:
+            try:
+                return self._integrated(*self._chosen(groupings, forced=mode == "ep"), tolerance)
+            except (Unsettled, NotPositiveDefinite, np.linalg.LinAlgError):
+                reason = "Expectation propagation did not settle on this likelihood, so the fit fell back on nested Laplace."
+        return self._integrated(LAPLACE, objective, start, reason, tolerance)
+
+    def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> tuple[Method, Objective, Point, str]:
+        """Measure each method against the best, where Laplace's is likeliest to be off."""
+        covariance = np.linalg.inv(self.curvature)
+        spread = np.sqrt(covariance.diagonal())
+        narrow, probe = bool((spread < _NARROW).all()), self.mode
+        if not narrow:  # larger variances are harder, and a wide posterior reaches them
+            probe = self._point(probe.z + spread * (spread >= _NARROW), partial(laplace, start=probe.state.centre))
+        methods = [(LAPLACE, probe.state), *refinements(probe.state, groupings)]
+        points = [self._with_prior(probe.z, found) for _, found in methods]
+        best, errors = points[-1], []
+        for (method, _), point in zip(methods[:-1], points, strict=False):
+            pull = best.gradient - point.gradient
+            errors.append(error := discrepancy(point.state, best.state, float(np.sqrt(pull @ covariance @ pull))))
+            if not forced and error.sds < 0.03 and error.means < 0.1 + 0.4 * narrow and error.hyperparameters < 0.1 + 1.4 * narrow:
+                objective, start = _carrying(self._objective(method), _light(point), _light(best))
+                reason = f"Laplace was off by {errors[0]}, so {method.description} was used, with its small error carried."
+                return method, objective, start, reason
+        method = methods[-1][0]
+        reason = f"Laplace was off by {errors[0]}, {'and' if forced else 'so'} {method.description} was {'asked for' if forced else 'used'}."
+        return method, self._objective(method), _light(best), reason
+
+    def _evaluate(self, method: Method) -> Callable:
+        return partial(self.workers.map, work=self.problem.work + method.extra_work)
+
+    def _integrated(self, method: Method, objective: Objective, start: Point, reason: str, tolerance: float) -> Posterior:
+        converged = self.converged
+        if len(start.z):
+            mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
+            integral = integrate(objective, self._evaluate(method), mode, curvature, method.noise, tolerance + method.noise)
+            converged = found and (converged or method is not LAPLACE)
+        else:
+            integral = _single(start, np.zeros((1, 0)), start.height)
+        return self._summarised(integral, method.backend, reason, converged)
+
+    def _at_the_mode(self, objective: Objective, start: Point) -> Posterior:
+        mode, curvature, converged = maximise(objective, start, self.curvature, 1e-6, 1e-6)
+        draws, log_evidence = np.zeros((1, 0)), mode.height
+        if len(mode.z):
+            curvature = star(objective, self._evaluate(LAPLACE), mode, curvature, 0.1)[1]
+            draws = gaussian_frame(mode.z, curvature).sample(4096)
+            log_evidence += 0.5 * (len(mode.z) * np.log(2 * np.pi) - np.linalg.slogdet(curvature)[1])
+        gaussian = replace(mode, state=mode.state._replace(mean=mode.state.centre, skew=np.zeros(0)))
+        reason = "One Gaussian at the hyperparameters' mode was asked for."
+        return self._summarised(_single(gaussian, draws, log_evidence), "laplace", reason, converged)
+
+    def _summarised(self, integral: Integral, backend: str, reason: str, converged: bool) -> Posterior:
+        points, sample = integral.points, integral.sample
+        z = np.array([point.z for point in points])
+        typical = int((sample.frame().standard(z) ** 2).sum(axis=1).argmin()) if len(points) > 1 else 0
+        return Posterior.of(
+            [point.state for point in points],
+            weights=integral.weights,
+            skew=points[typical].state.skew,
+            typical=typical,
+            sampling=np.zeros((self.problem.size, 0)),
+            sample_values=self.chart.values(sample.z),
+            sample_weights=sample.weights,
+            log_evidence=float(sample.log_integral),
+            backend=backend,
+            reason=reason,
+            converged=converged,
+        )
+
+
+def _light(point: Point) -> Point:
+    return replace(point, state=Component.of(point.state))
+
+
+def _single(point: Point, draws: Floats, log_evidence: float) -> Integral:
+    return Integral([point], np.ones(1), Sample(draws, np.full(len(draws), 1 / len(draws)), np.zeros(0), log_evidence))
+
+
+def _carrying(objective: Objective, rough: Point, fine: Point) -> tuple[Objective, Point]:
+    """A cheap objective plus its error as measured at one point, taken as linear, and its value at that point."""
+    pull, moved, rise = fine.gradient - rough.gradient, fine.state.mean - rough.state.mean, fine.height - rough.height
+    origin, skew = fine.z, fine.state.skew
+
+    def carried(point: Point) -> Point:
+        state = point.state._replace(mean=point.state.mean + moved, skew=skew)
+        return Point(point.z, point.height + rise + pull @ (point.z - origin), point.gradient + pull, state)
+
+    return lambda z, near: carried(objective(z, near)), carried(rough)

@@ -1,0 +1,58 @@
+"""The posterior marginals of many quantities, each a mixture of skew-normals."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from nestlap.arrays import Floats, Ints
+from nestlap.inference.quadrature import batches
+from nestlap.inference.skew_normal import bend, mixture_quantile
+
+
+@dataclass(frozen=True)
+class Marginals:
+    """n quantities over the M points of the hyperparameters.
+
+    Attributes
+    ----------
+    weights : ndarray of shape (M,)
+    means, variances : ndarray of shape (M, n)
+    skew : ndarray of shape (n,)
+        The skewness, which the components share.
+    """
+
+    weights: Floats
+    means: Floats
+    variances: Floats
+    skew: Floats
+
+    @property
+    def mean(self) -> Floats:
+        """The mixtures' means."""
+        return self.weights @ self.means
+
+    @property
+    def sd(self) -> Floats:
+        """The mixtures' standard deviations."""
+        return np.sqrt(self.weights @ (self.variances + (self.means - self.mean) ** 2))
+
+    def quantile(self, probability: float) -> Floats:
+        """The mixtures' quantiles."""
+        return mixture_quantile(probability, self.weights, self.means, np.sqrt(self.variances), self.skew)
+
+    def nodes(self, point: int, width: float = 1.0) -> Iterator[tuple[Ints, Floats, Floats]]:
+        """A quadrature of one component for integrands that bend over `width`: rows, their nodes (k, rows), weights (k,)."""
+        sd = np.sqrt(self.variances[point])
+        for rows, rule in batches(sd / width, sd < 0.3 * width):
+            yield rows, self.means[point, rows] + sd[rows] * bend(rule.nodes[:, None], self.skew[rows]), rule.weights
+
+    def expectation(self, function: Callable[[Floats, Ints, int], Floats], width: float = 1.0) -> Floats:
+        """The posterior mean of ``function(values, rows, point)``, which maps shape (k, rows) to (..., k, rows)."""
+        total = None
+        for point, weight in enumerate(self.weights):
+            for rows, values, rule in self.nodes(point, width):
+                part = weight * (rule @ function(values, rows, point))
+                total = np.zeros((*part.shape[:-1], len(self.skew))) if total is None else total
+                total[..., rows] += part
+        return np.zeros(0) if total is None else total

@@ -1,0 +1,134 @@
+"""Maximum Laplace likelihood, with standard errors from the full Hessian.
+
+The search does not move the coefficients β themselves but a tilt λᵀβ of the joint density, so that
+Newton's method still finds β with the other nodes. At λ = 0 they are at their joint mode, which
+for a quadratic likelihood is the answer, and otherwise is close to it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg
+
+from nestlap.arrays import Floats
+from nestlap.inference.approximation import Approximation
+from nestlap.inference.laplace import average_information, laplace
+from nestlap.inference.posterior import Component, Posterior
+from nestlap.inference.problem import Prior, Problem
+from nestlap.inference.search import Chart, Point, attempt, maximise
+from nestlap.inference.surrogate import Frame
+from nestlap.inference.workers import Workers
+from nestlap.parameters import Parameter
+
+_AT_THE_OPTIMUM = 1e-6  # a squared distance in standard errors
+_DIFFERENCE = 0.01  # the step of the Hessian's finite differences, in standard errors
+_FLAT = 0.1  # the least curvature granted to a hyperparameter that the data do not identify
+
+
+class MaximumLikelihood:
+    """A model at its optimum, from which `posterior` goes on. A point is the hyperparameters' z, then λ."""
+
+    def __init__(self, problem: Problem, parameters: Sequence[Parameter], workers: Workers) -> None:
+        self.problem, self.workers, self.chart = problem, workers, Chart(parameters, priors=False)
+        self.hyper = slice(len(self.chart.start))
+        integrated = problem.size > problem.maximised.size
+        self.tilted = problem.maximised[: None if integrated and not problem.likelihood.quadratic else 0]
+        first = self._objective(np.append(self.chart.start, np.zeros(len(self.tilted))), None)
+        self._ascend(first, self._information)
+
+    def _ascend(self, start: Point, curvature: object) -> None:
+        self.optimum, self.curvature, self.converged = maximise(self._objective, start, curvature, _AT_THE_OPTIMUM, 1e-7, self.hyper)
+        self.values = self.optimum.state.prior.values
+
+    def _objective(self, z: Floats, near: Point | None) -> Point:
+        self.workers.tick()
+        tilt = np.zeros(self.problem.size)
+        tilt[self.tilted] = z[self.hyper.stop :]
+        start, stale = (near.state.centre, near.state.covariance) if near else (None, None)
+        found = laplace(Prior(self.problem, self.chart.values(z[self.hyper])), start, stale, tilt, tolerance=1e-9)
+        by_hyper = found.gradient[self.chart.free] * self.chart.slopes(z[self.hyper])
+        return Point(z, found.log_evidence, np.append(by_hyper, (found.mean - found.centre)[self.tilted]), found)
+
+    def _information(self, point: Point) -> Floats:
+        information = np.zeros((0, 0))
+        if self.hyper.stop:
+            information = self.chart.information(point.z[self.hyper], average_information(point.state))
+            information += np.diag(_FLAT + 0.5 * np.abs(point.gradient[self.hyper]))
+        return linalg.block_diag(information, point.state.covariance.columns(self.tilted)[self.tilted])
+
+    def _differences(self, axes: Floats) -> tuple[Floats, Floats]:
+        """The negative Hessian times each axis, and the derivative of the nodes along it."""
+        here = self.optimum
+
+        def along(axis: Floats) -> tuple[Floats, Floats]:
+            there = self._objective(here.z + _DIFFERENCE * axis, here)
+            return here.gradient - there.gradient, there.state.centre - here.state.centre
+
+        falls, moves = np.empty(axes.shape), np.empty((self.problem.size, axes.shape[1]))
+        for i, (fall, move) in enumerate(self.workers.map(along, axes.T, self.problem.work)):
+            falls[:, i], moves[:, i] = fall / _DIFFERENCE, move / _DIFFERENCE
+        return falls, moves
+
+    def _hessian(self) -> tuple[Floats, Floats, Floats]:
+        """Axes about one standard error long, the negative Hessian on them, and the nodes' derivatives along them."""
+        found: Approximation = self.optimum.state
+        explained, count = found.covariance.explained_by(self.tilted)[0], self.hyper.stop
+        own = np.linalg.cholesky(np.linalg.inv(self.curvature[self.hyper, self.hyper] + np.eye(count)))
+        axes = linalg.block_diag(own, np.linalg.inv(explained[self.tilted]).T)
+        if len(self.tilted) > 8:
+            # Along λ the Hessian is the identity but for the log-determinant's curvature. Where one probe
+            # finds that slight, many coefficients cost no more than a few.
+            probe = np.random.default_rng(0).choice([-1.0, 1.0], len(self.tilted)) / np.sqrt(len(self.tilted))
+            falls, moves = self._differences(np.column_stack([axes[:, :count], axes[:, count:] @ probe]))
+            hessian, measured = np.eye(len(axes)), axes.T @ falls
+            if np.linalg.norm(measured[count:, -1] - probe) * np.sqrt(len(probe)) < 0.03:
+                hessian[:, :count], hessian[:count] = measured[:, :count], measured[:, :count].T
+                return axes, 0.5 * (hessian + hessian.T), np.hstack([moves[:, :count], explained])
+        falls, moves = self._differences(axes)
+        return axes, 0.5 * (axes.T @ falls + falls.T @ axes), moves
+
+    def posterior(self) -> Posterior:
+        """The estimates with their sampling covariance, in the form of a posterior with one component."""
+        for _ in range(5):
+            axes, hessian, moves = self._hessian()
+            eigenvalues, vectors = np.linalg.eigh(hessian)
+            if not self._escaped(axes @ vectors, eigenvalues):
+                break
+        # No direction is left wider than the search's coordinates mean anything.
+        widest = _FLAT * ((axes @ vectors)[self.hyper] ** 2).sum(axis=0)
+        root = vectors / np.sqrt(np.maximum(eigenvalues, np.maximum(widest, 1e-3)))
+        found, sampling = self.optimum.state, moves @ root
+        if not len(self.tilted):
+            sampling = np.hstack([sampling, found.covariance.explained_by(self.problem.maximised)[0]])
+        fixed, z = sampling[self.problem.fixed], self.optimum.z[self.hyper]
+        draws, errors = z[None], (axes @ root)[self.hyper]
+        if len(z):
+            draws = Frame(z, np.linalg.cholesky(errors @ errors.T)).sample(2048)
+        return Posterior.of(
+            [Component.of(replace(found, mean=found.centre))._replace(fixed_covariance=fixed @ fixed.T)],
+            weights=np.ones(1),
+            skew=np.zeros(0),
+            typical=0,
+            sampling=sampling,
+            sample_values=self.chart.values(draws),
+            sample_weights=np.full(len(draws), 1 / len(draws)),
+            log_evidence=self.optimum.height,
+            backend="ml",
+            reason="Maximum likelihood was asked for.",
+            converged=self.converged,
+        )
+
+    def _escaped(self, directions: Floats, curvatures: Floats) -> bool:
+        """Climb on if the true Hessian shows that the search stopped early, or at a fold that is a saddle."""
+        slopes = self.optimum.gradient @ directions
+        if not len(slopes) or (curvatures[0] > -0.01 and (slopes**2 / np.maximum(curvatures, 0.01)).sum() < 100 * _AT_THE_OPTIMUM):
+            return False
+        step = directions @ (slopes / np.maximum(np.abs(curvatures), 0.01) + np.copysign(0.5, slopes) * (curvatures < -0.01))
+        for share in (1.0, 0.2, 0.04):
+            there = attempt(self._objective, self.optimum.z + share * step, self.optimum)
+            if there is not None and there.height > self.optimum.height + 1e-5:
+                inverse = np.linalg.inv(directions)
+                self._ascend(there, (inverse.T * np.maximum(np.abs(curvatures), 0.01)) @ inverse)
+                return True
+        return False

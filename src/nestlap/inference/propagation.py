@@ -1,0 +1,93 @@
+"""Parallel expectation propagation, on the factorisation that Laplace's method uses."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nestlap.arrays import Floats
+from nestlap.inference.approximation import Approximation, Sites, Unsettled
+from nestlap.inference.covariance import Covariance
+from nestlap.inference.problem import Prior
+from nestlap.inference.quadrature import Tilted, tilted
+from nestlap.linalg import NotPositiveDefinite
+
+_MOST_SWEEPS = 150
+
+
+class Gaussian(NamedTuple):
+    """The Gaussian that a set of sites gives, with each row's mean and sd."""
+
+    sites: Sites
+    covariance: Covariance
+    centre: Floats
+    eta: Floats
+    sd: Floats
+
+
+def _gaussian(prior: Prior, sites: Sites) -> Gaussian:
+    """The prior times the sites."""
+    problem, covariance = prior.problem, prior.covariance(sites.curvature)
+    centre = covariance.solve(problem.design.transpose_times(sites.slope(problem.offset)))
+    sd = np.sqrt(np.maximum(covariance.variances(problem.design, fitted=True), 1e-12))
+    return Gaussian(sites, covariance, centre, problem.predictor(centre), sd)
+
+
+def _moved(prior: Prior, here: Gaussian, d_slope: Floats, d_curvature: Floats, damping: float) -> Gaussian:
+    """Move the sites as far as keeps the Gaussian and every row's cavity proper."""
+    for _ in range(8):
+        change = Sites.through(here.eta, damping * d_slope, damping * d_curvature)
+        sites = Sites(here.sites.linear + change.linear, here.sites.curvature + change.curvature)
+        try:
+            there = _gaussian(prior, sites)
+            if np.max(sites.curvature * there.sd**2) < 1 + 1e-6:
+                return there
+        except NotPositiveDefinite:
+            pass
+        damping *= 0.5
+    raise Unsettled
+
+
+class Propagated(NamedTuple):
+    """EP's approximation, with the Gaussian and tilted moments of its last sweep."""
+
+    approximation: Approximation
+    gaussian: Gaussian
+    tilted: Tilted
+
+
+def propagate(prior: Prior, sites: Sites, tolerance: float = 1e-3) -> Propagated:
+    """Match every row's marginal to its tilted mean and variance.
+
+    It stops when the next sweep would move the Gaussian by a squared length of `tolerance`, in its own sds.
+    """
+    problem, likelihood, values = prior.problem, prior.problem.likelihood, prior.family_values
+    here, damping, last = _gaussian(prior, sites), 1.0, None
+    for _ in range(_MOST_SWEEPS):
+        slope, curvature = here.sites.slope(here.eta), here.sites.curvature
+        moments = tilted(likelihood, values, here.eta, here.sd, slope, curvature)
+        excess = 1 / moments.variance - 1
+        d_slope, d_curvature = moments.mean / (moments.variance * here.sd), excess / here.sd**2
+        force = problem.design.transpose_times(d_slope)
+        shift = here.covariance.solve(force)
+        # Rows that each hold a small share of their precision move it together.
+        miss = np.array([moments.mean, excess]) / np.sqrt(np.maximum(curvature * here.sd**2, 0.01))
+        if shift @ force + 0.5 * miss[1] @ miss[1] < tolerance:
+            break
+        if last is not None:  # Aitken's relaxation, which damps an oscillation as much as it needs
+            change = last - miss
+            damping = float(np.clip(damping * np.vdot(last, change) / np.vdot(change, change), 0.1, 1.0))
+        elif np.abs(miss).max() > 0.5:
+            damping = 0.7
+        here, last = _moved(prior, here, d_slope, d_curvature, damping), miss
+    else:
+        raise Unsettled
+
+    if likelihood.parameters:
+        moments = tilted(likelihood, values, here.eta, here.sd, slope, curvature, score=True)
+    height = moments.log_mass.sum() + likelihood.constant(values).sum() - 0.5 * here.centre @ prior.times(here.centre)
+    log_evidence = float(height + 0.5 * (prior.log_det - here.covariance.log_det))
+    # The evidence is stationary in the sites, so its gradient has no implicit term.
+    score = prior.score(prior.covariances(here.covariance), here.centre, shift)
+    gradient, skew = np.concatenate([score, moments.score.sum(axis=1)]), moments.third / here.sd**3
+    found = Approximation(prior, log_evidence, gradient, here.centre, here.centre + shift, here.sites, here.covariance, skew)
+    return Propagated(found, here, moments)

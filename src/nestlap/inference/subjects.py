@@ -1,0 +1,239 @@
+"""Correct expectation propagation subject by subject, by quasi-Monte Carlo over each subject's own nodes."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from nestlap.arrays import Floats, Ints
+from nestlap.inference.correction import Correction
+from nestlap.inference.covariance import inverse_root
+from nestlap.inference.problem import Problem
+from nestlap.inference.propagation import Propagated
+from nestlap.inference.sobol import normal_points
+from nestlap.likelihood import Likelihood
+
+# A larger subject keeps EP's answer: so many rows make its posterior nearly Gaussian.
+_MOST_ROWS, _MOST_NODES = 200, 48
+_ELEMENTS = 2**16  # of one batch of draws × rows × subjects
+
+
+class _Draws(NamedTuple):
+    z: Floats  # draws × nodes
+    log_weights: Floats  # of the standard normal, relative to the proposal
+    squares: Floats  # z zᵀ, flattened
+    noise: Floats  # draws × rows
+
+
+@lru_cache(maxsize=256)
+def _draws(count: int, nodes: int, rows: int, seed: int) -> _Draws:
+    """Draws with long tails, above all in the first directions, that give a Gaussian's two moments exactly."""
+    normal = normal_points(count, nodes + rows, seed)
+    stretch = np.maximum(0.55 * 0.6 ** np.arange(nodes), 0.12)
+    z = np.sinh(stretch * normal[:, :nodes]) / stretch
+    log_weights = (0.5 * (normal[:, :nodes] ** 2 - z**2) + np.log(np.cosh(stretch * normal[:, :nodes]))).sum(axis=1)
+    log_weights -= np.log(np.exp(log_weights).sum())
+    weights = np.exp(log_weights)
+    z = z @ inverse_root((z.T * weights) @ z)[0]
+    noise = normal[:, nodes:] - z @ ((z.T * weights) @ normal[:, nodes:])
+    return _Draws(z, log_weights, (z[:, :, None] * z[:, None]).reshape(count, -1), noise / np.sqrt(weights @ noise**2))
+
+
+class _Batch(NamedTuple):
+    """S subjects, padded to m rows and k nodes with the index −1."""
+
+    rows: Ints  # S × m
+    nodes: Ints  # S × k
+    design: Floats  # S × m × k
+    places: Ints  # S × k × k, in Q's entries
+    signs: Floats  # S × k, which give each subject its own draws
+    likelihood: Likelihood  # of the rows, in the order m × S
+    draws: _Draws
+
+
+def _owners(design: sparse.csc_array, subjects: Ints) -> Ints:
+    """For each node, the one subject whose rows reach it, or −1."""
+    owners, reached = np.full(design.shape[1], -1), np.flatnonzero(np.diff(design.indptr))
+    low = np.minimum.reduceat(subjects[design.indices], design.indptr[reached])
+    high = np.maximum.reduceat(subjects[design.indices], design.indptr[reached])
+    owners[reached] = np.where(low == high, low, -1)
+    return owners
+
+
+def _partition(design: sparse.csc_array, groupings: Sequence[Ints]) -> tuple[Ints, Ints] | None:
+    """Each row's subject and each node's: the finest grouping with repeated rows, or a small one that nests it."""
+    chosen = None
+    for subjects in sorted(groupings, key=lambda codes: -codes.max()):
+        rows, owners = np.bincount(subjects), _owners(design, subjects)
+        nodes = np.bincount(owners[owners >= 0], minlength=len(rows))
+        if rows.max() < 2:
+            continue
+        if chosen is not None:
+            parent = np.empty(chosen[0].max() + 1, dtype=np.intp)
+            parent[chosen[0]] = subjects
+            if not np.array_equal(parent[chosen[0]], subjects) or rows.max() > _MOST_ROWS or nodes.max() > _MOST_NODES:
+                continue
+        chosen = subjects, owners
+    return chosen
+
+
+def _members(owners: Ints, count: int, key: Floats) -> tuple[Ints, Ints, Ints]:
+    """Items sorted by owner and key, where each owner's run starts, and its length."""
+    owned = np.flatnonzero(owners >= 0)
+    lengths = np.bincount(owners[owned], minlength=count)
+    return owned[np.lexsort((key[owned], owners[owned]))], np.cumsum(lengths) - lengths, lengths
+
+
+def _padded(items: Ints, starts: Ints, lengths: Ints) -> Ints:
+    within = np.arange(lengths.max())
+    return np.where(within < lengths[:, None], items.take(starts[:, None] + within, mode="clip"), -1)
+
+
+def _gathered(matrix: sparse.csr_array, rows: Ints, columns: Ints) -> Floats:
+    """One dense block of a sparse matrix for each subject, with zeros where an index is −1."""
+    rows, columns = np.broadcast_arrays(rows[:, :, None], columns[:, None])
+    return matrix[rows.ravel(), columns.ravel()].reshape(rows.shape) * ((rows >= 0) & (columns >= 0))
+
+
+def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> Iterator[_Batch]:
+    design, own = problem.design.tocsr(), np.zeros(problem.size)
+    for block, nodes, grouping in zip(problem.blocks, problem.nodes, groupings, strict=True):
+        own[nodes] = grouping is not None and block.constraints is None
+    if not own.any():
+        return
+    found = _partition(sparse.csc_array(design @ sparse.diags_array(own)), [g for g in groupings if g is not None])
+    if found is None:
+        return
+    subjects, owners = found
+    count = subjects.max() + 1
+    # Rows and subjects are ordered by their predictors, so that labels and row order play no part.
+    row_items, row_starts, m = _members(subjects, count, eta)
+    node_items, node_starts, k = _members(owners, count, np.arange(problem.size, dtype=float))
+    order = np.lexsort((np.bincount(subjects, eta), m, k))
+    order = order[((m > 1) & (m <= _MOST_ROWS) & (k > 0) & (k <= _MOST_NODES))[order]]
+    places = sparse.csr_array((np.arange(1.0, len(problem.rows) + 1), (problem.rows, problem.columns)), shape=(problem.size,) * 2)
+    affordable = 2 ** int(np.clip(np.log2(4e6 / max(m[order].sum(), 1)), 6, 11))
+    rng, first = np.random.default_rng(0), 0
+    while first < len(order):
+        draws = min(affordable, 128 * 2 ** min(k[order[first]] - 1, 4))
+        ahead = order[first : first + _ELEMENTS // draws]
+        fits = np.maximum.accumulate(m[ahead]) * np.arange(1, len(ahead) + 1) * draws <= _ELEMENTS
+        taken = ahead[: max(1, (fits & (k[ahead] <= 1.5 * k[ahead[0]])).sum())]
+        first += len(taken)
+        rows, nodes = _padded(row_items, row_starts[taken], m[taken]), _padded(node_items, node_starts[taken], k[taken])
+        lower = _gathered(places, nodes, nodes).astype(np.intp)
+        yield _Batch(
+            rows,
+            nodes,
+            _gathered(design, rows, nodes),
+            np.maximum(lower, lower.mT) - 1,
+            rng.choice([-1.0, 1.0], nodes.shape),
+            problem.likelihood.take(np.maximum(rows, 0).T.ravel()),
+            _draws(draws, nodes.shape[1], rows.shape[1], int(rng.integers(8))),
+        )
+
+
+def _diagonal(matrices: Floats) -> Floats:
+    return np.einsum("sii->si", matrices)
+
+
+def _ridge_solve(matrices: Floats, right: Floats, scale: Floats) -> Floats:
+    """The solution of least norm, in units of `scale`, of systems that may be singular."""
+    scaled = matrices * scale[:, :, None] * scale[:, None]
+    _diagonal(scaled)[...] += 0.01 * _diagonal(scaled).max(axis=1, keepdims=True) + 1e-200
+    return scale * np.linalg.solve(scaled, (scale * right)[..., None])[..., 0]
+
+
+class SubjectCorrector:
+    """Integrates Π ε_i over each subject's own nodes, given the shared ones.
+
+    What the shared nodes add to a row's variance enters as independent noise, so that every row
+    keeps the marginal under which its ε_i is neutral.
+
+    Parameters
+    ----------
+    problem : Problem
+    groupings : sequence
+        For each block, the groups of rows between which it is independent, or None.
+    eta : ndarray
+        A predictor near the posterior's.
+    """
+
+    def __init__(self, problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> None:
+        self.batches = list(_batches(problem, groupings, eta))
+        self.count = sum(len(batch.rows) for batch in self.batches)
+        self.work = 50.0 * sum(batch.rows.size * len(batch.draws.z) for batch in self.batches)
+
+    def __call__(self, propagated: Propagated, change: Correction) -> None:
+        entries = np.append(propagated.approximation.prior.entries, 0.0)
+        slope = propagated.gaussian.sites.slope(propagated.gaussian.eta)
+        for batch in self.batches:
+            _correct(batch, propagated, entries, slope, change)
+
+
+def _principal_axes(batch: _Batch, entries: Floats, curvature: Floats) -> tuple[Floats, Floats]:
+    """Maps from standard normals to the subjects' nodes and to their predictors, the widest direction first."""
+    precision = entries[batch.places] + (batch.design.mT * curvature[:, None]) @ batch.design
+    _diagonal(precision)[...] += batch.nodes < 0
+    to_nodes = np.linalg.inv(np.linalg.cholesky(precision)).mT
+    to_rows = batch.design @ to_nodes
+    axes = np.linalg.eigh(to_rows.mT @ to_rows)[1][..., ::-1]
+    lean = np.sqrt(np.arange(1.0, batch.rows.shape[1] + 1)) @ to_rows @ axes  # LAPACK's signs are arbitrary
+    axes = axes * np.copysign(1.0, lean)[:, None] * batch.signs[:, None]
+    return to_nodes @ axes, to_rows @ axes
+
+
+def _correct(batch: _Batch, propagated: Propagated, entries: Floats, slopes: Floats, change: Correction) -> None:
+    here, values, draws = propagated.gaussian, propagated.approximation.prior.family_values, batch.draws
+    rows, (count, m, k) = batch.rows, batch.design.shape
+    curvature, slope = here.sites.curvature[rows] * (rows >= 0), slopes[rows]
+    to_nodes, to_rows = _principal_axes(batch, entries, curvature)
+    shared = np.maximum(here.sd[rows] ** 2 - (to_rows**2).sum(axis=2), 0.0)
+    # A row that owes a wide variance to the shared nodes would only add noise here.
+    active = (rows >= 0) & (shared < batch.likelihood.width(values) ** 2)
+
+    # From here, large arrays are draws × rows × subjects.
+    delta = (draws.z @ to_rows.T.reshape(k, -1)).reshape(-1, m, count)
+    delta += draws.noise[:, :, None] * np.sqrt(shared).T
+    eta = (delta + here.eta[rows].T).reshape(len(delta), -1)
+    log_ratio, first = (part.reshape(delta.shape) for part in batch.likelihood.derivatives(eta, values, 1))
+    square = delta * delta
+    log_weights = np.einsum("nms,ms->ns", log_ratio, active.T.astype(float)) + draws.log_weights[:, None]
+    log_weights -= np.einsum("nms,ms->ns", delta, (active * slope).T)
+    log_weights += np.einsum("nms,ms->ns", square, (0.5 * active * curvature).T)
+    peak = log_weights.max(axis=0)
+    weights = np.exp(log_weights - peak)
+    mass = weights.sum(axis=0)
+    weights /= mass
+
+    def expected(quantity: Floats) -> Floats:
+        return np.einsum("nms,ns->ms", quantity, weights).T
+
+    mean = weights.T @ draws.z
+    covariance = (weights.T @ draws.squares).reshape(count, k, k) - mean[:, :, None] * mean[:, None]
+    _diagonal(covariance)[...] += 1e-6
+    moved, squared = expected(delta), expected(square)
+    third = expected(square * delta) - moved * (3 * squared - 2 * moved**2)
+
+    # The curvatures and skew weights that come closest to these moments.
+    scale, identity = np.sqrt(np.abs(curvature)) * active, np.eye(k)
+    gained = ((to_rows @ (np.linalg.inv(covariance) - identity)) * to_rows).sum(axis=2)
+    d_curvature = np.maximum(_ridge_solve((to_rows @ to_rows.mT) ** 2, gained, scale), -0.95 * np.abs(curvature))
+    implied = np.linalg.inv(identity + (to_rows.mT * d_curvature[:, None]) @ to_rows)
+    between = to_rows @ implied @ to_rows.mT
+    _diagonal(between)[...] += shared
+    cubes = between * between * between
+    d_skew = _ridge_solve(cubes, third - (cubes @ (propagated.approximation.skew[rows] * (rows >= 0))[..., None])[..., 0], scale)
+
+    used, own, listed = rows[active], batch.nodes >= 0, batch.places >= 0
+    change.log_mass += (peak + np.log(mass)).sum() - propagated.tilted.log_mass[used].sum()
+    change.nodes[batch.nodes[own]] += (to_nodes @ mean[..., None])[own, 0]
+    change.slope[rows[rows >= 0]] += np.where(active, expected(first) - slope, -curvature * moved)[rows >= 0]
+    change.curvature[used] += d_curvature[active]
+    change.skew[used] += d_skew[active]
+    change.covariances[batch.places[listed]] += (to_nodes @ (covariance - implied) @ to_nodes.mT)[listed]
+    if len(values):
+        for i, score in enumerate(batch.likelihood.parameter_derivatives(eta, values, 0)[0]):
+            change.family_score[i] += expected(score.reshape(delta.shape))[active].sum() - propagated.tilted.score[i, used].sum()

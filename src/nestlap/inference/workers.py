@@ -1,0 +1,112 @@
+"""The threads that a fit may use, and its progress bar."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, Self, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_QUIET_SECONDS = 2.0
+_WORTH_A_THREAD = 1e6  # arithmetic in one task, below which Python's lock leaves nothing to gain
+_WORTH_THREADED_BLAS = 1e9
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+class _BlasLimit:
+    """Holds BLAS to one thread while any fit runs. The limit is the process's, so fits share one hold."""
+
+    def __init__(self) -> None:
+        self.lock, self.holders, self.outside = threading.Lock(), 0, 1
+        self.limiter: Any = None
+
+    def acquire(self) -> int:
+        """Take the hold, and return the number of threads that BLAS was allowed outside it."""
+        with self.lock:
+            if not self.holders:
+                self.outside = min((library.num_threads for library in _blas().lib_controllers), default=os.cpu_count() or 1)
+                self.limiter = _blas().limit(limits=1)
+            self.holders += 1
+            return self.outside
+
+    def release(self) -> None:
+        with self.lock:
+            self.holders -= 1
+            if not self.holders:
+                self.limiter.restore_original_limits()
+
+    def lend(self, threads: int) -> None:
+        """Set BLAS's threads within the hold, for a fit that runs alone."""
+        with self.lock:
+            _blas().limit(limits=threads if self.holders == 1 else 1)
+
+
+_LIMIT = _BlasLimit()
+
+
+class Workers:
+    """A context in which tasks run on a few threads, and long work shows a progress bar.
+
+    Parameters
+    ----------
+    threads : int, optional
+        By default as many as BLAS is allowed, so that a limit set outside is obeyed.
+    progress : bool
+    label : str
+        What the bar says.
+    """
+
+    def __init__(self, threads: int | None = None, progress: bool = True, label: str = "Fitting") -> None:
+        self._asked, self._progress, self._label = threads, progress, label
+        self._bar: Any = None
+        self._steps, self._lock, self._blas_threads = 0, threading.Lock(), 1
+
+    def __enter__(self) -> Self:
+        outside = _LIMIT.acquire()
+        self.threads, self._began = self._asked or outside, time.monotonic()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _LIMIT.release()
+        if self._bar is not None:
+            self._bar.close()
+
+    def expect(self, flops: float) -> None:
+        """Give the threads to BLAS between batches, if single factorisations are large enough to use them."""
+        if flops > _WORTH_THREADED_BLAS:
+            self._blas_threads = self.threads
+            _LIMIT.lend(self.threads)
+
+    def tick(self) -> None:
+        """Count one step of work."""
+        with self._lock:
+            self._steps += 1
+            if self._bar is not None:
+                self._bar.update()
+            elif self._progress and time.monotonic() - self._began > _QUIET_SECONDS:
+                from tqdm.auto import tqdm  # quick work does not pay for the import
+
+                self._bar = tqdm(desc=self._label, initial=self._steps, unit=" steps", leave=False)
+
+    def map(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
+        """The task's result for each item, in order, where one task takes about `work` operations."""
+        items = list(items)
+        if self.threads == 1 or len(items) < 2 or work < _WORTH_A_THREAD:
+            return [task(item) for item in items]
+        pool = ThreadPoolExecutor(self.threads)
+        _LIMIT.lend(1)
+        try:
+            return list(pool.map(task, items))
+        finally:
+            pool.shutdown(cancel_futures=True)  # an interrupt waits for the running tasks alone
+            _LIMIT.lend(self._blas_threads)
