@@ -8,6 +8,7 @@ import numpy as np
 from nestlap.arrays import Floats, Ints
 from nestlap.errors import ModelError
 from nestlap.multiscale.lattice import basis, lookup, site_keys
+from nestlap.multiscale.variance import calibrated
 
 _CHUNK = 2**16
 
@@ -26,18 +27,20 @@ class MultiscaleFit:
     bandwidths : ndarray of shape (layers,)
         The spacing of each layer's knots, from broad to narrow, in the units of the points.
     variances : ndarray of shape (layers + 1,)
-        The prior variance of each layer, and last of the sites' effects. Their sum is the field's variance.
-    spreads : ndarray of shape (layers + 1,)
-        The variance over the sites of the fitted values of each.
+        The prior variance of each layer, and last of all that is narrower. Their sum is the field's variance.
+    spreads : ndarray of shape (layers,)
+        The variance over the sites of each layer's fitted values.
     validation : ndarray of shape (layers + 1,)
         Minus twice the log likelihood of the held-out sites with the first 0, 1, 2, ... layers.
     converged : bool
-    corner : ndarray of shape (dimensions,)
+    corner : ndarray of shape (2,)
         The origin of the lattices.
     starts, keys : ndarray of int
         The knots of layer r are ``keys[starts[r]:starts[r + 1]]``. The sites follow the last layer.
     values : ndarray of shape (len(keys), 2 + p)
         For each key: its mean, how far it reduces the field's variance, and its mean's derivatives by β.
+    calibration : ndarray of shape (2,)
+        The curve that takes what the knots leave of the variance to its simulated size.
     """
 
     coefficients: Floats
@@ -52,6 +55,7 @@ class MultiscaleFit:
     starts: Ints
     keys: Ints
     values: Floats
+    calibration: Floats
 
     def predict(self, points: Floats, design: Floats) -> tuple[Floats, Floats]:
         """The mean and the variance of Xβ + f(s), to which the caller adds any offset.
@@ -59,19 +63,26 @@ class MultiscaleFit:
         A design of zeros gives the field alone.
         """
         mean, variance = np.empty(len(points)), np.empty(len(points))
+        prior, local = self.variances[:-1].sum(), self.variances[-1]
         for rows in _chunks(len(points)):
-            total = np.sum(list(self._layers(points[rows], self.values)), axis=0)
-            slopes = design[rows] + total[:, 2:]
-            mean[rows] = design[rows] @ self.coefficients + total[:, 0]
-            variance[rows] = np.maximum(self.variances.sum() - total[:, 1], 0)
-            variance[rows] += np.einsum("ij,ij->i", slopes @ self.covariance, slopes)
+            *layers, sites = self._layers(points[rows], self.values)
+            field = np.sum(layers, axis=0)
+            slopes = design[rows] + field[:, 2:] + sites[:, 2:]
+            mean[rows] = design[rows] @ self.coefficients + field[:, 0] + sites[:, 0]
+            given_beta = prior * calibrated(1 - field[:, 1] / prior, self.calibration) + local - sites[:, 1]
+            variance[rows] = np.maximum(given_beta, 0) + np.einsum("ij,ij->i", slopes @ self.covariance, slopes)
         return mean, variance
 
     def default_cuts(self) -> Floats:
-        """The two bandwidths that part the fitted layers into thirds of their variance over the sites."""
-        spreads = self.spreads[:-1] + np.finfo(float).tiny
-        octaves = np.interp([1 / 3, 2 / 3], np.r_[0, np.cumsum(spreads)] / spreads.sum(), np.arange(len(spreads) + 1))
-        return self.bandwidths[0] * 2 ** (0.5 - octaves)
+        """Two bandwidths that part the fitted field's variance into about equal thirds.
+
+        They are the terciles of a uniform spectrum with the same mean and sd in log bandwidth, which vary
+        less from one data set to the next than the spectrum's own.
+        """
+        octaves, weights = np.log2(self.bandwidths), self.spreads + np.finfo(float).tiny
+        centre = np.average(octaves, weights=weights)
+        variance = np.average((octaves - centre) ** 2, weights=weights) + 1 / 12  # each layer is an octave wide
+        return 2 ** (centre + np.sqrt(variance / 3) * np.array([1, -1]))
 
     def bands(self, points: Floats, cuts: Sequence[float] | Floats | None = None) -> Floats:
         """The mean of the field, split at the bandwidths in `cuts` into columns from broad to narrow.

@@ -1,22 +1,30 @@
 """The fit from end to end: choose the layers on a hold-out, refit on everything, and work out the uncertainty."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from nestlap.arrays import Floats
 from nestlap.errors import ModelError
 from nestlap.likelihood import Likelihood
 from nestlap.limits import require_memory
-from nestlap.multiscale.estimation import Data, Estimate
+from nestlap.multiscale.estimation import Estimate
 from nestlap.multiscale.field import MultiscaleFit
-from nestlap.multiscale.lattice import Lattice, bounding_cube, site_keys, site_points
-from nestlap.multiscale.variance import field_variance, point_variances
+from nestlap.multiscale.lattice import Lattice, bounding_square, site_keys, site_points
+from nestlap.multiscale.spectrum import next_variance
+from nestlap.multiscale.variance import calibrated, calibration, variance_shape
+from nestlap.multiscale.working import Data
+
+if TYPE_CHECKING:
+    from nestlap.linalg import Design
 
 _FEWEST_SITES = 8
+_WORTHWHILE = 0.05  # the share of the squared error in η that a further layer must promise to remove
 
 
 def fit_multiscale(
     points: Floats,
-    design: Floats,
+    design: "Design | Floats",
     offset: Floats,
     likelihood: Likelihood,
     *,
@@ -28,9 +36,9 @@ def fit_multiscale(
 
     Parameters
     ----------
-    points : ndarray of shape (n, 2) or (n, 3)
-        Each row's site. Three dimensions are for points on a sphere.
-    design : ndarray of shape (n, p)
+    points : ndarray of shape (n, 2)
+        Each row's site, in planar coordinates.
+    design : Design or ndarray of shape (n, p)
         The fixed effects' columns X.
     offset : ndarray of shape (n,)
     likelihood : Likelihood
@@ -47,7 +55,7 @@ def fit_multiscale(
     MultiscaleFit
     """
     rows, p = design.shape
-    corner, side = bounding_cube(points)
+    corner, side = bounding_square(points)
     sites, site = np.unique(site_keys((points - corner) / side), return_inverse=True)
     if len(sites) < _FEWEST_SITES:
         raise ModelError(
@@ -59,69 +67,83 @@ def fit_multiscale(
         f"A coarse-to-fine fit with {len(sites):,} sites and {p:,} coefficients",
         "Use fewer fixed effects, or merge sites that lie close together.",
     )
-    data = Data(site, design, offset, likelihood).take(np.argsort(site, kind="stable"))
+    data = Data(len(sites), site, design @ np.eye(p), offset, likelihood).take(np.argsort(site, kind="stable"))
     rng = np.random.default_rng(seed)
     held_out = (rng.permutation(len(sites)) < len(sites) // 4)[data.site]
-    lattice = Lattice(site_points(sites, points.shape[1]), max(len(sites) / DIV, min(len(sites), 256)))
+    # A knot for every four sites, or more in a small problem, where they cost nothing.
+    lattice = Lattice(site_points(sites), least_knots=max(len(sites) / 4, min(4 * len(sites), 1000)))
     estimate = Estimate(lattice, data, np.zeros((p, p)) if precision is None else precision, scale, rng)
     validation = _choose_layers(estimate, data.take(np.flatnonzero(~held_out)), data.take(np.flatnonzero(held_out)))
     converged = estimate.converge(data, tolerance=0.05)
 
-    covariance, at_knots, at_sites = _uncertainty(estimate)
-    layers = point_variances(estimate.variances, points.shape[1])
+    covariance, slopes = _coefficient_uncertainty(estimate)
+    errors = estimate.errors()
+    errors = errors[p:] - slopes @ errors[:p]  # given the coefficients
+    shape = variance_shape(estimate.smoother, lattice.field(errors))
+    curve = calibration(estimate.smoother, shape, errors, rng)
+
+    # A site's effect is the share 1 − kept of the residual that the coefficients and the layers leave there.
+    kept, prior, local = estimate.working.kept, estimate.spectrum.sum(), _local_variance(estimate)
+    site_slopes = (kept - 1)[:, None] * (estimate.working.design + lattice.field(slopes))
+    site_reduction = prior * calibrated(shape.at_sites / prior, curve) - kept**2 * shape.at_sites + (1 - kept) * local
     knots = estimate.effects[p:]
     return MultiscaleFit(
         coefficients=estimate.effects[:p].copy(),
         covariance=covariance,
         family_values=estimate.values,
-        bandwidths=side / 2.0 ** np.arange(len(layers)),
-        variances=np.r_[layers, estimate.site_variance],
-        spreads=np.array([*(layer.var() for layer in _layers(lattice, knots)), estimate.site_effects.var()]),
+        bandwidths=side / 2.0 ** np.arange(len(lattice.layers)),
+        variances=np.r_[estimate.spectrum, local],
+        spreads=np.var(lattice.separately(knots), axis=1),
         validation=validation,
         converged=converged,
         corner=corner,
         starts=np.cumsum([0, *map(len, lattice.knots), len(sites)]),
         keys=np.concatenate([*lattice.knots, sites]),
-        values=np.concatenate([np.column_stack([knots, at_knots]), np.column_stack([estimate.site_effects, at_sites])]),
+        values=np.concatenate(
+            [
+                np.column_stack([knots, shape.reduction, slopes]),
+                np.column_stack([estimate.site_effects, site_reduction, site_slopes]),
+            ]
+        ),
+        calibration=curve,
     )
 
 
-DIV = 16
-
-
 def _choose_layers(estimate: Estimate, training: Data, validation: Data) -> Floats:
-    """Add layers while the last one clearly lowers the validation deviance, and return the curve of that."""
+    """Add layers while the validation deviance falls clearly and at a rate that promises more, and return its curve."""
     while True:
         estimate.converge(training, tolerance=1.0)
         values, likelihood = estimate.values, validation.likelihood
         eta = validation.offset + validation.design @ estimate.effects[: estimate.p]
         kernels = [likelihood.kernel(eta, values)]
-        for layer in _layers(estimate.lattice, estimate.effects[estimate.p :]):
+        for layer in estimate.lattice.separately(estimate.effects[estimate.p :]):
             eta = eta + layer[validation.site]
             kernels.append(likelihood.kernel(eta, values))
-        gains = np.bincount(validation.site, kernels[-1] - kernels[-2])
-        if gains.sum() <= 2 * np.linalg.norm(gains) or not estimate.lattice.can_deepen:
-            return -2 * (np.sum(kernels, axis=1) + likelihood.constant(values).sum())
+        curve = -2 * (np.sum(kernels, axis=1) + likelihood.constant(values).sum())
+        before, last = -np.diff(curve)[-2:]
+        error = 2 * np.linalg.norm(np.bincount(validation.site, kernels[-1] - kernels[-2]))
+        # Errors in η cost the hold-out about a third of the fit's degrees of freedom in deviance.
+        worthwhile = _WORTHWHILE * estimate.freedom / 3
+        if last <= 2 * error or last**2 / max(before, last) < worthwhile or not estimate.lattice.can_deepen:
+            return curve
         estimate.deepen()
 
 
-def _layers(lattice: Lattice, knots: Floats) -> list[Floats]:
-    """Each layer at the sites."""
-    return [lattice.field(knots * lattice.per_knot(chosen)) for chosen in np.eye(len(lattice.layers))]
-
-
-def _uncertainty(estimate: Estimate) -> tuple[Floats, Floats, Floats]:
-    """The covariance of β, and for knots and for sites the reduction in variance and the derivatives by β."""
-    p, (smoother, kept, *_) = estimate.p, estimate.working
+def _coefficient_uncertainty(estimate: Estimate) -> tuple[Floats, Floats]:
+    """The covariance of β, and the derivatives by β of the knots' conditional means."""
+    p, smoother = estimate.p, estimate.smoother
     unit = np.eye(len(estimate.effects), p)
     start = smoother.approximate(unit)
     columns = smoother.solve(unit, start, 1e-6 * start.diagonal())
-    covariance = (columns[:p] + columns[:p].T) / 2
-    slopes = np.linalg.solve(columns[:p].T, columns[p:].T).T
+    return (columns[:p] + columns[:p].T) / 2, np.linalg.solve(columns[:p].T, columns[p:].T).T
 
-    errors, lattice = estimate.errors(), estimate.lattice
-    variance = field_variance(smoother, lattice.field(errors[p:] - slopes @ errors[:p]), lattice.sites.shape[1])
-    # A site's effect is the share 1 − kept of the residual that the coefficients and the layers leave there.
-    site_reduction = (1 - kept**2) * variance.at_sites + (1 - kept) * estimate.site_variance
-    site_slopes = (kept - 1)[:, None] * (smoother.design + lattice.field(slopes))
-    return covariance, np.column_stack([variance.reduction, slopes]), np.column_stack([site_reduction, site_slopes])
+
+def _local_variance(estimate: Estimate) -> float:
+    """The field's variance below the narrowest layer.
+
+    Without site effects it lies hidden in the family's noise. It is then extrapolated from the layers,
+    and held below that noise.
+    """
+    if estimate.site_variance:
+        return estimate.site_variance
+    return 1 / (1 / next_variance(estimate.spectrum) + float(np.median(estimate.working.weights)))

@@ -14,19 +14,6 @@ def column_dots(a: Floats, b: Floats) -> Floats:
     return np.einsum("ij,ij->j", a, b)
 
 
-def local_shrinkage(lattice: Lattice, variances: Floats, weights: Floats) -> tuple[list[Floats], list[Floats]]:
-    """For each layer, the information A in each knot's window and the share 1/(1 + τ²A) that its prior keeps.
-
-    To a layer the narrower ones are noise, so it receives only the information that they leave.
-    """
-    information, kept = [], []
-    for level in reversed(range(len(variances))):
-        information.append(lattice.up(level, weights))
-        kept.append(1 / (1 + variances[level] * information[-1]))
-        weights = information[-1] * kept[-1]
-    return information[::-1], kept[::-1]
-
-
 class Smoother:
     """The posterior precision H of the effects (β, b): the coefficients, then the knots of every layer.
 
@@ -42,27 +29,34 @@ class Smoother:
         The mean of the fixed effects' columns at each site.
     within : ndarray of shape (p, p)
         What else is known of β: its prior precision, and the information from contrasts within sites.
+
+    Attributes
+    ----------
+    information : list of ndarray
+        For each layer, the weight A of the data in each knot's window. To a layer the narrower ones are
+        noise, so it receives only the share 1/(1 + τ²A) that each of them leaves.
     """
 
     def __init__(self, lattice: Lattice, variances: Floats, weights: Floats, design: Floats, within: Floats) -> None:
-        self.lattice, self.variances, self.weights, self.design, self._within = (
-            lattice,
-            variances,
-            weights,
-            design,
-            within,
-        )
-        self._p = design.shape[1]
+        self.lattice, self.variances, self.weights, self.design = lattice, variances, weights, design
+        self._within, self._p = within, design.shape[1]
         self._precision = lattice.per_knot(1 / variances)[:, None]
-        information, kept = local_shrinkage(lattice, variances, weights)
-        self._information = [each[:, None] for each in information]
-        self._gain = [variance * each[:, None] for variance, each in zip(variances, kept, strict=True)]
+        self.information: list[Floats] = []
+        self._gain: list[Floats] = []
+        left = weights
+        for level in reversed(range(len(variances))):
+            information = lattice.up(level, left)
+            kept = 1 / (1 + variances[level] * information)
+            self.information.insert(0, information)
+            self._gain.insert(0, variances[level] * kept[:, None])
+            left = information * kept
 
         weighted = design * weights[:, None]
         cross = lattice.gather(weighted)
         self._absorbed = self._sweep(cross)
         gram = design.T @ weighted + within
-        norms = np.sqrt(np.outer(gram.diagonal(), gram.diagonal())) + np.finfo(float).tiny
+        lengths = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+        norms = np.outer(lengths, lengths)
         # The hold-out can leave a column with no data, hence the pseudo-inverse.
         self._beta_covariance = linalg.pinvh((gram - cross.T @ self._absorbed) / norms) / norms if self._p else gram
 
@@ -117,14 +111,14 @@ class Smoother:
         passed: Floats | float = 0.0
         for level in range(len(lattice.layers) - 1, 0, -1):
             own = knots[lattice.layers[level]]
-            passed = lattice.up(level - 1, passed - self._information[level] * self._gain[level] * own)
+            passed = lattice.up(level - 1, passed - self.information[level][:, None] * self._gain[level] * own)
             knots[lattice.layers[level - 1]] += passed
         total = knots[lattice.layers[0]]
         total *= self._gain[0]
         for level, layer in enumerate(lattice.layers[1:], 1):
             total = lattice.down(level - 1, total)
             own = knots[layer]
-            own -= self._information[level] * total
+            own -= self.information[level][:, None] * total
             own *= self._gain[level]
             total += own
         return knots

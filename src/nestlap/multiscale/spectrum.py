@@ -9,7 +9,7 @@ covariance, and the field's sd is exponential with mean s, like that of every la
 import numpy as np
 from scipy import linalg
 
-from nestlap.arrays import Floats
+from nestlap.arrays import Floats, Mask
 
 DRIFT = -np.log(2)
 _SPREAD = np.log(4)  # takes in white noise, and Matérn fields up to ν = 3/2, at about one sd
@@ -17,11 +17,19 @@ _PERSISTENCE = 0.5
 _LONGEST_STEP = 1.5
 
 
-def scoring_step(spectrum: Floats, score: Floats, information: Floats, scale: float) -> tuple[Floats, float]:
+def next_variance(spectrum: Floats) -> float:
+    """The variance that the prior expects of one more layer, and at most that of the last."""
+    change = DRIFT + _PERSISTENCE * (np.log(spectrum[-1] / spectrum[-2]) - DRIFT)
+    return float(spectrum[-1] * np.exp(min(change, 0.0)))
+
+
+def scoring_step(
+    spectrum: Floats, score: Floats, information: Floats, scale: float, free: Mask
+) -> tuple[Floats, float]:
     """A step towards the posterior mode, and the gain in log density that it promises.
 
     `score` and `information` are the likelihood's, for the logs of the variances in `spectrum` and then
-    for any other parameters.
+    for any other parameters. Only those marked `free` move.
     """
     count = len(spectrum)
     changes = np.diff(np.eye(count), axis=0)
@@ -30,9 +38,9 @@ def scoring_step(spectrum: Floats, score: Floats, information: Floats, scale: fl
     score, information = score.copy(), information.copy()
     score[:count] += shares * (1 - sd) / 2 - weighted @ (np.diff(np.log(spectrum)) - DRIFT)
     information[:count, :count] += weighted @ changes + np.outer(shares, shares) * sd / 4
-    strengths, directions = linalg.eigh(information)
+    strengths, directions = linalg.eigh(information * np.outer(free, free))
     # Where the information is weak its estimate is poor, and the added half keeps those steps short.
-    along = directions.T @ score
+    along = directions.T @ (score * free)
     steps = along / (np.abs(strengths) + 0.5)
     step = directions @ np.clip(steps, -2 * _LONGEST_STEP, 2 * _LONGEST_STEP)
     return step * min(1.0, _LONGEST_STEP / (np.abs(step).max() or 1.0)), float(along @ steps / 2)

@@ -1,65 +1,81 @@
-"""The posterior variance of the field, given the coefficients.
+"""The posterior variance of the layers' sum, given the coefficients.
 
-A knot whose prior keeps the share ρ (`local_shrinkage`) inherits the variance v of the broader layers as
-ρ²v, and adds ρ times its own prior variance. That is exact on a tree. Splines overlap, so a window's
-information counts for less than it would there, by one factor that simulated errors determine.
+A knot whose prior keeps the share ρ of its precision inherits the variance v of the broader layers as
+ρ²v, and adds ρ times its own prior variance. That is exact on a tree. Splines overlap, so here it gives
+only the variance's shape. Its size comes from draws of the error under the fitted model.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+from scipy import optimize, special
 
 from nestlap.arrays import Floats
-from nestlap.multiscale.lattice import Lattice
-from nestlap.multiscale.smoother import Smoother, local_shrinkage
+from nestlap.multiscale.lattice import MEAN_SQUARES, basis, sum_of_squares
+from nestlap.multiscale.smoother import Smoother
 
-_SQUARES = 11 / 20  # the mean, along one axis, of the sum of the squared splines at a point
+_TRIAL_POINTS = 4000
 
 
-class FieldVariance(NamedTuple):
-    """The variance at the sites, and the splines of how far the data reduce it below the prior's anywhere."""
+class Shape(NamedTuple):
+    """The variance at the sites, and the knots of a spline for how far it lies below the prior's anywhere."""
 
     at_sites: Floats
     reduction: Floats
 
 
-def point_variances(knot_variances: Floats, dimensions: int) -> Floats:
-    """The prior variance of each layer at a point."""
-    return knot_variances * _SQUARES**dimensions
+def mean_squares(draws: Floats) -> Floats:
+    """The mean square of each row."""
+    return np.einsum("ij,ij->i", draws, draws) / draws.shape[1]
 
 
-def field_variance(smoother: Smoother, errors: Floats, dimensions: int) -> FieldVariance:
-    """The variance under which simulated errors of the field, a column for each draw, have a mean square of one."""
-    lattice, observed = smoother.lattice, smoother.weights > 0
-    squares = np.einsum("ij,ij->i", errors, errors)[observed] / errors.shape[1]
-    prior = point_variances(smoother.variances, dimensions)
+def variance_shape(smoother: Smoother, errors: Floats) -> Shape:
+    """The recursion, with the information discounted so that it matches draws of the error at the sites."""
+    squares = mean_squares(errors)
 
-    odds = [
-        variance * information
-        for variance, information in zip(
-            smoother.variances, local_shrinkage(lattice, smoother.variances, smoother.weights)[0], strict=True
-        )
-    ]
+    def excess(log_discount: float) -> float:
+        variance = _inherit(smoother, np.exp(log_discount)).at_sites
+        weights = smoother.weights / (1 + smoother.weights * variance)  # so that a site counts once at most
+        return float(np.log(weights @ squares / (weights @ variance)))
 
-    def variance_at(log_factor: float) -> FieldVariance:
-        return _inherit(lattice, prior, [1 / (1 + np.exp(log_factor) * each) for each in odds])
-
-    def excess(log_factor: float) -> float:
-        return float(np.log(np.mean(squares / variance_at(log_factor).at_sites[observed])))
-
-    # The excess is close to linear in the log of the factor, so two secant steps find its root.
-    factors = [-2.0, 0.0]
-    excesses = [excess(factor) for factor in factors]
-    for _ in range(1):
-        slope = max((excesses[-1] - excesses[-2]) / (factors[-1] - factors[-2]), 0.05)
-        factors.append(float(np.clip(factors[-1] - excesses[-1] / slope, -4, 2)))
-    return variance_at(factors[-1])
+    # The excess is close to linear in the log of the discount, so one secant step finds its root.
+    low, high = excess(-2.0), excess(0.0)
+    return _inherit(smoother, np.exp(np.clip(-2 * high / max(high - low, 0.1), -4, 2)))
 
 
-def _inherit(lattice: Lattice, prior: Floats, kept: list[Floats]) -> FieldVariance:
-    variance, reductions = np.zeros(len(kept[0])), []
-    for level, share in enumerate(kept):
-        after = share * (share * variance + prior[level])
-        reductions.append(variance + prior[level] - after)
-        variance = lattice.down(level, after)
-    return FieldVariance(variance, np.concatenate(reductions))
+def calibration(smoother: Smoother, shape: Shape, errors: Floats, rng: np.random.Generator) -> Floats:
+    """The curve for `calibrated` that best matches draws of the knots' errors, between the sites and beyond them."""
+    lattice, prior = smoother.lattice, MEAN_SQUARES * smoother.variances.sum()
+    # Steps from the sites are of every length that the layers have, and mostly short.
+    lengths = 2.0 ** (-len(lattice.layers) * np.sqrt(rng.random((_TRIAL_POINTS, 1))))
+    points = rng.choice(lattice.sites, _TRIAL_POINTS) + lengths * rng.standard_normal((_TRIAL_POINTS, 2))
+    columns = np.column_stack([shape.reduction, errors])
+    total, untouched = np.zeros((_TRIAL_POINTS, columns.shape[1])), np.zeros(_TRIAL_POINTS)
+    for level, (knots, layer) in enumerate(zip(lattice.knots, lattice.layers, strict=True)):
+        splines = basis(points, level, knots)
+        total += splines @ columns[layer]
+        # Knots that no site meets keep their prior.
+        untouched += smoother.variances[level] * (sum_of_squares(points, level) - splines.power(2).sum(axis=1))
+    shares, squares = 1 - total[:, 0] / prior, (mean_squares(total[:, 1:]) + untouched) / prior
+
+    def loss(curve: Floats) -> float:
+        fitted = calibrated(shares, curve)
+        return float(np.mean(np.log(fitted) + squares / fitted))
+
+    return optimize.minimize(loss, [0.0, 1.0], method="L-BFGS-B", bounds=[(-5, 5), (0.3, 2)]).x
+
+
+def calibrated(shares: Floats, curve: Floats) -> Floats:
+    """Shares of the prior variance, moved by a straight line on the logit scale."""
+    return special.expit(curve[0] + curve[1] * special.logit(np.clip(shares, 1e-15, 1)))
+
+
+def _inherit(smoother: Smoother, discount: float) -> Shape:
+    variance: Floats | float = 0.0
+    reductions = []
+    for level, (prior, information) in enumerate(zip(smoother.variances, smoother.information, strict=True)):
+        kept = 1 / (1 + discount * prior * information)
+        after = kept * (kept * variance + MEAN_SQUARES * prior)
+        reductions.append(variance + MEAN_SQUARES * prior - after)
+        variance = smoother.lattice.down(level, after)
+    return Shape(np.asarray(variance), np.concatenate(reductions))
