@@ -1,12 +1,19 @@
 """Distributions for the response: row-wise log densities, their derivatives, and simulation."""
 
 from nestlap.errors import unknown
+from nestlap.families.beta import Beta
+from nestlap.families.betabinomial import BetaBinomial
 from nestlap.families.binomial import Binomial
+from nestlap.families.gamma import Gamma
 from nestlap.families.gaussian import Gaussian
 from nestlap.families.links import Cloglog, Identity, Link, Log, Logit, Probit
+from nestlap.families.lognormal import LogNormal
+from nestlap.families.negbin import NegativeBinomial
 from nestlap.families.observations import Observations
 from nestlap.families.poisson import Poisson
 from nestlap.families.protocol import Family, Rows
+from nestlap.families.student_t import StudentT
+from nestlap.families.tweedie import Tweedie
 
 __all__ = [
     "FAMILIES",
@@ -24,7 +31,7 @@ __all__ = [
 
 FAMILIES: dict[str, Family] = {
     kind.name: kind()
-    for kind in (Gaussian, Binomial, Poisson)
+    for kind in (Gaussian, Binomial, Poisson, NegativeBinomial, Gamma, Beta, LogNormal, StudentT, BetaBinomial, Tweedie)
 }
 
 

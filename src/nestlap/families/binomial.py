@@ -1,6 +1,6 @@
 """The binomial family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from nestlap.families.special import beta_cdf, shares, softplus
 class Binomial(Successes):
     """Successes in independent trials, each with probability p."""
 
-    link: ProbabilityLink = Logit()
+    link: ProbabilityLink = field(default_factory=Logit)
 
     name = "binomial"
 

@@ -66,3 +66,21 @@ def require_successes(y: Floats, trials: Floats | None, name: str, family: str) 
                 else "the row's number of trials. trials= must count the successes and the failures together."
             )
         )
+
+
+def require_open_interval(y: Floats, name: str) -> None:
+    """Refuse all but proportions strictly between 0 and 1."""
+    remedy = "The beta family takes proportions between 0 and 1; divide percentages by 100."
+    refuse(y, (y < 0) | (y > 1), name, "out-of-range", remedy)
+    zeros, ones = y == 0, y == 1
+    remedies = []
+    if zeros.any():
+        remedies.append(f"Model the zeros with a hurdle, {HURDLE}.")
+    if ones.any():
+        remedies.append(f"If ones are the only bound reached, model I(1 - y) with a hurdle, {HURDLE}.")
+    if remedies:
+        raise ModelError(
+            f"The response {name!r} has {count(zeros, 'exact zero')} and {count(ones, 'exact one')}, and the beta "
+            f"family takes only values strictly between. {' '.join(remedies)} If these are counts over a known "
+            "total, use 'binomial' or 'betabinomial' with trials=."
+        )

@@ -1,6 +1,6 @@
 """The Gaussian family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import special
@@ -17,7 +17,7 @@ from nestlap.parameters import Parameter, standard_deviation
 class Gaussian(Family):
     """y ~ N(η, sd²)."""
 
-    link: Link = Identity()
+    link: Link = field(default_factory=Identity)
 
     name = "gaussian"
     quadratic = True

@@ -1,6 +1,6 @@
 """The Poisson family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import special
@@ -16,7 +16,7 @@ from nestlap.families.special import capped_exp, poisson_draws
 class Poisson(Family):
     """Counts with mean and variance μ = exp η."""
 
-    link: Link = Log()
+    link: Link = field(default_factory=Log)
 
     name = "poisson"
     support = (0.0, np.inf)

@@ -1,7 +1,6 @@
 """What the families with a mean between 0 and 1 share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -76,6 +75,7 @@ class BetaShaped(Proportion):
         )
         return [a + b for a, b in zip(success, failure, strict=True)]
 
-    def shapes(self, eta: Floats, values: Floats) -> Sequence[Floats]:
+    def shapes(self, eta: Floats, values: Floats) -> tuple[Floats, Floats]:
         """The two shapes of the beta distribution, kept above zero."""
-        return [np.maximum(values[0] * share, 1e-200) for share in self.link.probabilities(eta)]
+        p, q = self.link.probabilities(eta)
+        return np.maximum(values[0] * p, 1e-200), np.maximum(values[0] * q, 1e-200)

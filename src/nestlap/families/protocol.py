@@ -122,10 +122,7 @@ class Family(ABC):
         offered = {offer.name: offer for offer in (self.link, *self.links)}
         name = link.name if isinstance(link, Link) else link
         if name not in offered:
-            raise ModelError(
-                f"The {self.name} family does not take the link {name!r}. "
-                f"Choose from these, which keep its mean in range: {show(offered)}."
-            )
+            raise ModelError(f"The {self.name} family does not take the link {name!r}. Choose from: {show(offered)}.")
         return replace(self, link=offered[name])
 
     def zero_inflated(self) -> "Family":

@@ -1,0 +1,80 @@
+"""The negative binomial family."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from nestlap.arrays import Floats
+from nestlap.families.links import Link, Log
+from nestlap.families.observations import Observations
+from nestlap.families.protocol import Family
+from nestlap.families.special import beta_cdf, capped_exp, log_gamma_excess, poisson_draws, shares, softplus, tabulated
+from nestlap.parameters import Parameter, concentration
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(Family):
+    """Counts with mean μ = exp η and variance μ + μ²/size.
+
+    The formulas use p = μ / (μ + size) and q = 1 − p.
+    """
+
+    link: Link = field(default_factory=Log)
+
+    name = "negbin"
+    support = (0.0, np.inf)
+    discrete = True
+
+    def parameters(self, data: Observations, scale: float, typical: float) -> tuple[Parameter, ...]:
+        return (concentration("negbin.size", 3.0),)
+
+    def derivatives(self, data: Observations, eta: Floats, values: Floats, order: int) -> list[Floats]:
+        # y log(μ/y) − (y + size) log((μ + size) / (y + size)), which is zero at μ = y.
+        y, size = data.y, values[0]
+        total = y + size
+        work = eta - np.log(size)
+        kernel, odds = softplus(work)
+        kernel -= np.log1p(y / size)
+        kernel *= -total
+        np.subtract(eta, data.log_y, out=work)
+        kernel += np.multiply(work, y, out=work)
+        if order == 0:
+            return [kernel]
+        p, q = shares(odds)
+        slope = np.multiply(q, y, out=work)
+        slope -= size * p
+        parts = [kernel, slope]
+        if order > 1:
+            parts.append(-total * p * q)
+        if order > 2:
+            parts.append(parts[2] * (q - p))
+        return parts
+
+    def constant(self, data: Observations, values: Floats) -> Floats:
+        return _excess_gain(data.y, values[0], 0) - data.log_factorial_excess
+
+    def parameter_derivatives(self, data: Observations, eta: Floats, values: Floats, order: int) -> list[list[Floats]]:
+        y, size = data.y, values[0]
+        log_total, odds = softplus(eta - np.log(size))
+        p, q = shares(odds)
+        slope = q * (y / size) - p  # ℓ′ / size
+        parts = [_excess_gain(y, size, 1) + (np.log1p(y / size) - log_total - slope)]
+        if order > 1:
+            parts += [p * slope, p * q * (y / size * (q - p) - 2 * p)]
+        return [parts]
+
+    def variance(self, data: Observations, eta: Floats, values: Floats) -> Floats:
+        mean = capped_exp(eta)
+        return mean * (1 + mean / values[0])
+
+    def cdf(self, data: Observations, y: Floats, eta: Floats, values: Floats) -> Floats:
+        p, q = shares(capped_exp(eta - np.log(values[0])))
+        return beta_cdf(values[0], y + 1, q, p)
+
+    def simulate(self, data: Observations, rng: np.random.Generator, eta: Floats, values: Floats) -> Floats:
+        return poisson_draws(rng, capped_exp(eta) * rng.gamma(values[0], 1 / values[0], eta.shape))
+
+
+def _excess_gain(y: Floats, size: float, derivative: int) -> Floats:
+    """G(y + size) − G(size), or its derivative."""
+    return tabulated(lambda count: log_gamma_excess(count + size, derivative), y) - log_gamma_excess(size, derivative)
