@@ -15,7 +15,7 @@ from nestlap.data import numeric
 from nestlap.errors import ModelError, show, warn
 
 EARTH_RADIUS = 6371.0088  # the mean radius, in kilometres
-_SAME_SITE = 1e-7  # of the extent: rounding noise, and closer than any covariance can tell apart
+SAME_SITE = 1e-7  # of the extent: rounding noise, and closer than any covariance can tell apart
 _FAR = 3.0  # extents beyond the fitted sites
 _LONGITUDE = {"lon", "long", "lng", "longitude"}
 _LATITUDE = {"lat", "latitude"}
@@ -91,14 +91,24 @@ class Coordinates:
         """
         if not self.lonlat:
             return points
+        local = (points + self._centre) @ self._tangent_axes()
+        arc = EARTH_RADIUS * np.arctan2(np.hypot(local[:, 0], local[:, 1]), local[:, 2])
+        bearing = np.arctan2(local[:, 1], local[:, 0])
+        return np.column_stack([arc * np.cos(bearing), arc * np.sin(bearing)])
+
+    def from_planar(self, planar: Floats) -> Floats:
+        """The points of longitude and latitude that `planar` projects to these."""
+        angle = np.linalg.norm(planar, axis=1, keepdims=True) / EARTH_RADIUS
+        local = np.hstack([planar * np.sinc(angle / np.pi), EARTH_RADIUS * np.cos(angle)])
+        return local @ self._tangent_axes().T - self._centre
+
+    def _tangent_axes(self) -> Floats:
+        """East, north and up at the data's centre, as columns."""
         x, y, z = self._centre
         lon, lat = np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))
         east = np.array([-np.sin(lon), np.cos(lon), 0.0])
         up = np.array([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
-        local = (points + self._centre) @ np.column_stack([east, np.cross(up, east), up])
-        arc = EARTH_RADIUS * np.arctan2(np.hypot(local[:, 0], local[:, 1]), local[:, 2])
-        bearing = np.arctan2(local[:, 1], local[:, 0])
-        return np.column_stack([arc * np.cos(bearing), arc * np.sin(bearing)])
+        return np.column_stack([east, np.cross(up, east), up])
 
     def _not_degrees(self, values: Floats) -> str:
         """What keeps these values from being longitude and latitude, if anything."""
@@ -142,7 +152,7 @@ class Sites(NamedTuple):
 def distinct_sites(points: Floats, extent: float) -> Sites:
     """Merge the points that are equal but for rounding noise, relative to `extent`, and sort them."""
     # Snapping first leaves each cell a bounded number of close pairs, however many rows share a site.
-    cells = np.rint(points / (_SAME_SITE * extent or 1.0))
+    cells = np.rint(points / (SAME_SITE * extent or 1.0))
     order = np.lexsort([*points.T[::-1], *cells.T[::-1]])
     cells = cells[order]
     opens = np.ones(len(order), dtype=bool)
