@@ -39,6 +39,10 @@ class Parameter:
     aliases: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     fixed: float | None = None
 
+    def vanishes(self, value: float) -> bool:
+        """Whether this is an sd, and a search that ends at `value` has found it to be zero."""
+        return isinstance(self.search, FoldedScale) and value < 1e-3 * self.search.unit
+
 
 def standard_deviation(
     name: str, mean: float, typical: float, aliases: Mapping[str, tuple[float, float]] | None = None

@@ -37,17 +37,21 @@ class Marginals:
         """The mixtures' standard deviations."""
         return np.sqrt(self.weights @ (self.variances + (self.means - self.mean) ** 2))
 
+    def take(self, rows: Ints) -> "Marginals":
+        """The marginals of some of the quantities."""
+        return Marginals(self.weights, self.means[:, rows], self.variances[:, rows], self.skew[rows])
+
     def quantile(self, probability: float) -> Floats:
         """The mixtures' quantiles."""
         return mixture_quantile(probability, self.weights, self.means, np.sqrt(self.variances), self.skew)
 
-    def nodes(self, point: int, width: float = 1.0) -> Iterator[tuple[Ints, Floats, Floats]]:
+    def nodes(self, point: int, width: float | Floats = 1.0) -> Iterator[tuple[Ints, Floats, Floats]]:
         """A quadrature of one component for integrands that bend over `width`: rows, their nodes (k, rows), weights (k,)."""
         sd = np.sqrt(self.variances[point])
-        for rows, rule in batches(sd / width, sd < 0.3 * width):
+        for rows, rule in batches(sd / width, sd < 0.2 * width):
             yield rows, self.means[point, rows] + sd[rows] * bend(rule.nodes[:, None], self.skew[rows]), rule.weights
 
-    def expectation(self, function: Callable[[Floats, Ints, int], Floats], width: float = 1.0) -> Floats:
+    def expectation(self, function: Callable[[Floats, Ints, int], Floats], width: float | Floats = 1.0) -> Floats:
         """The posterior mean of ``function(values, rows, point)``, which maps shape (k, rows) to (..., k, rows)."""
         total = None
         for point, weight in enumerate(self.weights):

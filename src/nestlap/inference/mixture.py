@@ -7,7 +7,7 @@ import numpy as np
 
 from nestlap.arrays import Floats
 from nestlap.inference.approximation import Sites
-from nestlap.inference.covariance import Covariance
+from nestlap.inference.covariance import Covariance, unit_columns
 from nestlap.inference.marginals import Marginals
 from nestlap.inference.posterior import Posterior
 from nestlap.inference.problem import Prior, Problem
@@ -52,9 +52,13 @@ class Mixture:
             return joint
         return joint.plus(joint.explained_by(self.problem.maximised)[0], -1.0).plus(sampling, 1.0)
 
-    def deviations(self, point: int, rng: np.random.Generator, count: int) -> Floats:
-        """Gaussian draws of the nodes less their mean, as columns."""
-        joint, sampling, maximised = self.joint(point), self.posterior.sampling, self.problem.maximised
+    def prior_covariance(self, point: int) -> Covariance:
+        """The covariance of the nodes before seeing the response. Maximised nodes have none."""
+        return self.prior(point).covariance().plus(unit_columns(self.problem.size, self.problem.maximised), -1.0)
+
+    def deviations(self, joint: Covariance, rng: np.random.Generator, count: int) -> Floats:
+        """Gaussian draws of the nodes less their mean, as columns, at the point whose `joint` is given."""
+        sampling, maximised = self.posterior.sampling, self.problem.maximised
         draws = joint.draw(rng, count, self.problem.constraints)
         if sampling.size:
             explained = joint.explained_by(maximised)[0]
@@ -66,17 +70,20 @@ class Mixture:
         """The marginals of ``centre + to_user @ fixed nodes``, which need at most one factorisation."""
         posterior, fixed = self.posterior, self.problem.fixed
         variances = np.maximum(((to_user @ posterior.fixed_covariances) * to_user).sum(axis=2), 0.0)
-        third = np.zeros(len(centre))
-        if posterior.skew.size:
-            columns = self.joint(posterior.typical).columns(fixed) @ to_user.T
-            for first in range(0, len(centre), 16):
-                with_rows = self.problem.design @ columns[:, first : first + 16]
-                third[first : first + 16] = posterior.skew @ (with_rows * with_rows * with_rows)
+        third = self.third_cumulants_by_solving(unit_columns(self.problem.size, fixed) @ to_user.T)
         means = centre + posterior.means[:, fixed] @ to_user.T
         return Marginals(posterior.weights, means, variances, skewness(third, variances[posterior.typical]))
 
+    def third_cumulants_by_solving(self, combinations: Floats) -> Floats:
+        """Σ γ cov(z, η)³ for a few combinations z of the nodes, given as columns, at the typical point."""
+        third = np.zeros(combinations.shape[1])
+        for first in range(0, len(third) if self.posterior.skew.size else 0, 16):
+            with_sites = self.problem.design @ self.joint(self.posterior.typical).solve(combinations[:, first : first + 16])
+            third[first : first + 16] = self.posterior.skew @ (with_sites * with_sites * with_sites)
+        return third
+
     def third_cumulants(self, design: Design) -> Floats:
-        """Σ γ cov(z, η)³ for each combination z that a row of the design states, at the typical point."""
+        """The same for any number of combinations, given as rows."""
         rows, third = design.shape[0], np.zeros(design.shape[0])
         if self.posterior.skew.size:
             width, of_rows = self._third_cumulants

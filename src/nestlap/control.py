@@ -1,0 +1,50 @@
+"""Options that change how a fit is computed, and not the model."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from nestlap.errors import ModelError, unknown
+
+_SOLVERS = ("builtin", "cholmod")
+
+
+@dataclass(frozen=True)
+class Control:
+    """How a fit is computed.
+
+    Parameters
+    ----------
+    solver : {"builtin", "cholmod"}
+        The sparse Cholesky factorisation. CHOLMOD needs the ``cholmod`` extra.
+    threads : int, optional
+        By default as many as BLAS may use, so that a limit set outside is obeyed.
+    tolerance : float
+        The error in the hyperparameters' log posterior density at which their design stops growing.
+    progress : bool
+        Whether work that lasts over two seconds shows a progress bar.
+    seed : int
+        For the hold-out of a coarse-to-fine fit, and for draws that are given no seed of their own.
+    """
+
+    solver: str = "builtin"
+    threads: int | None = None
+    tolerance: float = 0.05
+    progress: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.solver not in _SOLVERS:
+            raise unknown("solver", self.solver, _SOLVERS)
+        if self.threads is not None:
+            require_whole(self.threads, "threads", 1)
+        require_whole(self.seed, "seed", 0)
+        if not (isinstance(self.tolerance, Real) and self.tolerance > 0):
+            raise ModelError(f"tolerance must be a positive number, such as 0.05, not {self.tolerance!r}.")
+        if not isinstance(self.progress, bool):
+            raise ModelError(f"progress must be True or False, not {self.progress!r}.")
+
+
+def require_whole(value: object, name: str, least: int) -> None:
+    """Refuse an argument that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ModelError(f"{name} must be a whole number of at least {least}, not {value!r}.")

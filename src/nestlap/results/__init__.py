@@ -1,0 +1,1 @@
+"""What a fit can be asked: tables, predictions, criticism, plots and storage."""

@@ -1,0 +1,126 @@
+"""What every fit can be asked, whichever fitter found it."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nestlap.arrays import Floats
+from nestlap.results import prediction
+from nestlap.results.prediction import Effects, Request
+from nestlap.results.response import transformed_columns
+from nestlap.results.solution import Solution
+from nestlap.results.tables import mean_columns, table
+
+Seed = int | np.random.Generator | None
+
+
+class Result:
+    """The members that `Fit` and `CoarseToFineFit` share.
+
+    Attributes
+    ----------
+    formula : str
+    backend : str
+        What ran: "nested_laplace", "ep", "laplace", "ml" or "coarse_to_fine".
+    selection_reason : str
+        Why it did.
+    converged : bool
+    nobs : int
+        The number of rows in the likelihood.
+    n_fixed : int
+        The number of coefficients.
+    """
+
+    def __init__(self, solution: Solution) -> None:
+        self._solution, model = solution, solution.model
+        self.formula, self.nobs, self.n_fixed = model.formula, len(model.offset), len(model.fixed.names)
+        self.backend, self.selection_reason, self.converged = solution.backend, solution.reason, solution.converged
+        self._names = pd.Index(list(model.fixed.names))
+
+    def coef(self) -> pd.Series:
+        """The posterior means of the fixed effects."""
+        return pd.Series(self._solution.coefficients().mean, index=self._names, name="estimate")
+
+    def vcov(self) -> pd.DataFrame:
+        """The covariance of the fixed effects."""
+        return pd.DataFrame(self._solution.coefficient_covariance(), index=self._names, columns=self._names)
+
+    def confint(self, level: float = 0.95) -> pd.DataFrame:
+        """The `lower` and `upper` limits of the fixed effects."""
+        return self.summary(level=level)[["lower", "upper"]]
+
+    def summary(self, exponentiate: bool = False, level: float = 0.95) -> pd.DataFrame:
+        """The table of fixed effects.
+
+        Parameters
+        ----------
+        exponentiate : bool
+            Give odds or rate ratios, whose estimate is the median.
+        level : float
+            The probability within the limits.
+        """
+        marginals = self._solution.coefficients()
+        if not (exponentiate and self.n_fixed):
+            return table(mean_columns(marginals, level), self._names)
+        return table(transformed_columns(marginals, lambda beta: np.exp(np.minimum(beta, 700.0)), level)[:4], self._names)
+
+    def predict(
+        self, newdata: Any = None, type: str = "link", effects: Effects = None, interval: str = "credible", level: float = 0.95
+    ) -> pd.DataFrame:
+        """Predict each row, with no refit.
+
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            By default the data of the fit. New times are interpolated or forecast, new sites kriged,
+            and new groups drawn from their population. A row with a missing value gives NaN.
+        type : {"link", "response"}
+            On the response scale `estimate` is the median, and a `mean` column is added.
+        effects : "none", "marginal" or list of str, optional
+            By default every latent term is used. "none" holds the grouped, temporal and spatial terms
+            at zero, "marginal" averages the response over them, and a list chooses. Smooths always stay.
+        interval : {"credible", "prediction"}
+            "prediction" adds the family's noise to `std_error` and the limits. With trials, the table
+            is then in counts and not in proportions.
+        level : float
+
+        Returns
+        -------
+        DataFrame
+            `estimate`, `std_error`, `lower` and `upper`, on the index of `newdata`.
+        """
+        return prediction.predict(Request(self._solution, newdata, type, effects, interval), level)
+
+    def predict_draws(
+        self,
+        newdata: Any = None,
+        n: int = 1000,
+        seed: Seed = None,
+        type: str = "link",
+        effects: Effects = None,
+        interval: str = "credible",
+    ) -> Floats:
+        """Joint draws of what `predict` summarises, of shape (n, rows), for totals and exceedance probabilities."""
+        request = Request(self._solution, newdata, type, effects, interval)
+        return prediction.predict_draws(request, n, self._solution.generator(seed))
+
+    def contrast(
+        self,
+        a: Any,
+        b: Any,
+        type: str = "link",
+        effects: Effects = None,
+        interval: str = "credible",
+        level: float = 0.95,
+        seed: Seed = None,
+    ) -> pd.DataFrame:
+        """The average prediction over the frame `a` less that over `b`, as a table of one row.
+
+        It takes the options of `predict`. A difference that is not linear in the predictor comes from 4,000 draws.
+        """
+        return prediction.contrast(self._solution, a, b, type, effects, interval, level, self._solution.generator(seed))
+
+    def simulate(self, n: int = 1, seed: Seed = None) -> Floats:
+        """Replicated responses for the rows of the data, of shape (n, rows), from the posterior."""
+        return self.predict_draws(None, n, seed, type="response", interval="prediction")

@@ -1,0 +1,183 @@
+"""Predictions for any rows: tables, joint draws and contrasts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from nestlap import limits
+from nestlap.arrays import Floats, Ints
+from nestlap.control import require_whole
+from nestlap.data import as_frame
+from nestlap.errors import ModelError, show, unknown, warn
+from nestlap.families.links import Identity
+from nestlap.families.protocol import Rows
+from nestlap.inference.marginals import Marginals
+from nestlap.results.response import link_of_mean, mean_response, predictive_columns, transformed_columns
+from nestlap.results.solution import Predictor, Solution
+from nestlap.results.tables import COLUMNS, mean_columns, median_columns, table, tails
+
+Effects: TypeAlias = str | Sequence[str] | None
+
+_CHUNK = 2**23  # points × rows at a time
+_CONTRAST_DRAWS = 4000
+
+
+def _chosen_terms(solution: Solution, columns: pd.Index | None, effects: Effects, on_response: bool) -> list[int]:
+    """The latent terms that a prediction includes."""
+    specs = solution.model.specs
+    smooths = [i for i, spec in enumerate(specs) if spec.kind == "smooth"]
+    if effects is None:
+        index = {column for spec in specs if spec.kind != "smooth" for column in spec.index_columns}
+        # A column that the fixed effects or a smooth need anyway does not say where a row lies.
+        telling = index - solution.model.population_columns
+        if columns is None or not telling or telling & set(columns):
+            return list(range(len(specs)))
+        if on_response and not isinstance(solution.model.family.link, Identity):
+            warn(
+                f"newdata has none of the columns {show(sorted(telling))}, so this predicts a typical unit and not the "
+                "population's average. Pass effects='marginal' for the average, or effects='none' to confirm."
+            )
+        return smooths
+    if isinstance(effects, str) and effects in ("none", "marginal"):
+        return smooths
+    names, labels = [effects] if isinstance(effects, str) else list(effects), [spec.label for spec in specs]
+    for name in names:
+        if name not in labels:
+            raise unknown("effect", name, dict.fromkeys([*labels, "none", "marginal"]))
+    return [i for i, label in enumerate(labels) if label in names or i in smooths]
+
+
+class Request:
+    """A checked request for predictions: the rows, the terms and the scale."""
+
+    def __init__(self, solution: Solution, newdata: Any, type: str, effects: Effects, interval: str) -> None:
+        model = solution.model
+        if type not in ("link", "response"):
+            raise unknown("type", type, ("link", "response"))
+        if interval not in ("credible", "prediction"):
+            raise unknown("interval", interval, ("credible", "prediction"))
+        self.noisy, self.on_response = interval == "prediction", type == "response"
+        self.linear = isinstance(model.family.link, Identity)
+        if self.noisy and not (self.on_response or self.linear):
+            raise ModelError(f"A new {model.family.name} observation has no link scale. Pass type='response' with interval='prediction'.")
+        self.solution, self.placed = solution, model.place(newdata)
+        columns = None if newdata is None else as_frame(newdata).columns
+        self.terms = _chosen_terms(solution, columns, effects, self.on_response)
+        marginal = isinstance(effects, str) and effects == "marginal" and (self.noisy or not self.linear)
+        self.averaged = [i for i in range(len(model.specs)) if marginal and i not in self.terms]
+        self.rows = np.flatnonzero(self.placed.complete([model.specs[i] for i in self.terms]))
+
+    def predictor(self, rows: Ints) -> Predictor:
+        """The predictor of some complete rows."""
+        return self.solution.predictor(self.placed.frame.take(rows), *self.placed.fixed(rows), self.terms)
+
+    def spreads(self, rows: Ints) -> Floats | None:
+        """The prior variance of the terms that are averaged over, at each point and row."""
+        if not self.averaged:
+            return None
+        model = self.solution.model
+        frame = self.placed.frame.take(rows).reset_index(drop=True)
+        # Where a row does not say where it lies, any fitted place stands in, since only its variance counts.
+        needed = {column for i in self.averaged for column in model.specs[i].index_columns}
+        for column in sorted(needed):
+            stand_in = model.frame[column].take(np.full(len(frame), len(model.frame) // 2)).reset_index(drop=True)
+            frame[column] = frame[column].where(frame[column].notna(), stand_in) if column in frame else stand_in
+        return self.solution.predictor(frame, [], np.zeros(len(rows)), self.averaged).prior_variances()
+
+    def likelihood(self, rows: Ints) -> Rows:
+        """The family on some rows. Their trials count only for a new observation."""
+        return self.solution.model.likelihood.at(self.placed.observations(rows, response=False, trials=self.noisy))
+
+    def chunks(self) -> Iterator[Ints]:
+        """The complete rows, a bounded number at a time."""
+        size = min(_CHUNK // len(self.solution.weights), 2**20)
+        return (self.rows[first : first + size] for first in range(0, len(self.rows), size))
+
+
+def _columns(request: Request, rows: Ints, level: float) -> Floats:
+    eta, spreads, values = request.predictor(rows).marginals(), request.spreads(rows), request.solution.family_values
+    if not (request.on_response or request.noisy or request.averaged):
+        return mean_columns(eta, level)
+    likelihood = request.likelihood(rows)
+    linked = link_of_mean(eta, likelihood, values, spreads)
+    if not request.on_response:
+        columns = mean_columns(linked, level)
+    elif request.linear:
+        columns = np.vstack([linked.quantile(0.5), mean_columns(linked, level)[[1, 2, 3, 0]]])
+    else:
+        columns = transformed_columns(linked, likelihood.family.link.inverse, level)
+    if request.noisy:
+        if spreads is not None:
+            eta = _widened(eta, spreads)
+            columns[1] = eta.sd if request.linear else transformed_columns(link_of_mean(eta, likelihood, values, None), likelihood.family.link.inverse, level)[1]
+        columns *= likelihood.observations.trials
+        columns[1:4] = predictive_columns(eta, likelihood, values, columns[0], columns[1], level)
+    return columns
+
+
+def _widened(eta: Marginals, spreads: Floats) -> Marginals:
+    """With independent Gaussian noise added."""
+    before, after = eta.weights @ eta.variances, eta.weights @ (eta.variances + spreads)
+    return replace(eta, variances=eta.variances + spreads, skew=eta.skew * (before / np.maximum(after, 1e-100)) ** 1.5)
+
+
+def predict(request: Request, level: float) -> pd.DataFrame:
+    """The table for each row, which is NaN where a row is incomplete."""
+    tails(level)
+    names = COLUMNS.insert(4, "mean") if request.on_response else COLUMNS
+    columns = np.full((len(names), len(request.placed.index)), np.nan)
+    with request.solution.workers("Predicting"):
+        for rows in request.chunks():
+            columns[:, rows] = _columns(request, rows, level)
+    return pd.DataFrame(columns.T, index=request.placed.index, columns=names, copy=False)
+
+
+def predict_draws(request: Request, count: int, rng: np.random.Generator) -> Floats:
+    """Joint draws, of shape (count, rows)."""
+    require_whole(count, "n", 1)
+    solution, rows = request.solution, request.rows
+    limits.require_memory(24.0 * count * len(request.placed.index), "These draws", "Ask for fewer draws or fewer rows.")
+    result, points = np.full((count, len(request.placed.index)), np.nan), solution.points(rng, count)
+    if not rows.size:
+        return result
+    with solution.workers("Drawing"):
+        draws, spreads = request.predictor(rows).draws(points, rng), request.spreads(rows)
+        if request.on_response or request.noisy or request.averaged:
+            likelihood = request.likelihood(rows)
+            for point in np.unique(points):
+                eta, values = draws[points == point], solution.family_values[point]
+                spread = None if spreads is None else spreads[point]
+                if request.noisy:
+                    eta = eta if spread is None else eta + np.sqrt(spread) * rng.standard_normal(eta.shape)
+                    draws[points == point] = likelihood.simulate(rng, eta, values)
+                else:
+                    mean = mean_response(likelihood, eta, values, spread)
+                    draws[points == point] = mean if request.on_response else likelihood.family.link.forward(mean)
+    result[:, rows] = draws
+    return result
+
+
+def contrast(solution: Solution, a: Any, b: Any, type: str, effects: Effects, interval: str, level: float, rng: np.random.Generator) -> pd.DataFrame:
+    """The average prediction over one frame less that over another."""
+    tails(level)
+    frames = as_frame(a), as_frame(b)
+    if unshared := (set(frames[0].columns) ^ set(frames[1].columns)) & set(solution.model.columns):
+        raise ModelError(f"Only one of the two frames has the columns {show(sorted(unshared))}. Give both the same columns.")
+    request = Request(solution, pd.concat(frames, ignore_index=True), type, effects, interval)
+    second = request.rows >= len(frames[0])
+    if second.all() or not second.any():
+        raise ModelError("Each frame of a contrast needs at least one row with no missing value.")
+    shares = np.where(second, -1 / second.sum(), 1 / (~second).sum())
+    if not (request.noisy or request.averaged) and (request.linear or not request.on_response):
+        with solution.workers("Contrasting"):
+            return table(mean_columns(request.predictor(request.rows).weighted_sum(shares, rng), level), ["contrast"])
+    size = max(2**25 // len(request.placed.index), 20)
+    batches = (predict_draws(request, min(size, _CONTRAST_DRAWS - first), rng) for first in range(0, _CONTRAST_DRAWS, size))
+    differences = np.concatenate([draws[:, request.rows] @ shares for draws in batches])
+    columns = median_columns(differences[:, None], level)
+    if not request.on_response:
+        columns[0] = differences.mean()
+    return table(columns, ["contrast"])
