@@ -119,30 +119,37 @@ class Structured(TermSpec):
         return VaryingCoefficient(self.build_plain(per_unit), encoder)
 
 
-class VaryingCoefficient(Term):
-    """A term multiplied by a covariate. Its nodes and its sd are in the units of that covariate's coefficient."""
+class Wrapped(Term):
+    """A term that keeps another's nodes and prior, and reaches them from the rows in its own way."""
 
-    def __init__(self, coefficient: Term, encoder: Encoder) -> None:
-        self.coefficient, self.encoder = coefficient, encoder
-        self.name, self.notes, self.subjects = coefficient.name, coefficient.notes, coefficient.subjects
-        self.size, self.pattern, self.parameters = coefficient.size, coefficient.pattern, coefficient.parameters
-        self.constraints, self.maximised = coefficient.constraints, coefficient.maximised
-        self.design = _scale_rows(coefficient.design, encoder.matrix[:, 0])
+    def __init__(self, inner: Term, design: Matrix) -> None:
+        self.inner, self.design = inner, design
+        self.name, self.notes, self.subjects = inner.name, inner.notes, inner.subjects
+        self.size, self.pattern, self.parameters = inner.size, inner.pattern, inner.parameters
+        self.constraints, self.maximised = inner.constraints, inner.maximised
 
     def precision(self, values: Floats) -> Precision:
-        return self.coefficient.precision(values)
+        return self.inner.precision(values)
 
     def effects(self) -> Effects:
-        return self.coefficient.effects()
+        return self.inner.effects()
 
     def report(self, values: Floats) -> dict[str, Floats]:
-        return self.coefficient.report(values)
+        return self.inner.report(values)
 
     def refined(self, values: Floats) -> TermSpec | None:
-        return self.coefficient.refined(values)
+        return self.inner.refined(values)
+
+
+class VaryingCoefficient(Wrapped):
+    """A term multiplied by a covariate. Its nodes and its sd are in the units of that covariate's coefficient."""
+
+    def __init__(self, inner: Term, encoder: Encoder) -> None:
+        super().__init__(inner, _scale_rows(inner.design, encoder.matrix[:, 0]))
+        self.encoder = encoder
 
     def extend(self, frame: pd.DataFrame) -> Callable[[Floats], Extension]:
-        column, plain = self.encoder.encode(frame)[:, 0], self.coefficient.extend(frame)
+        column, plain = self.encoder.encode(frame)[:, 0], self.inner.extend(frame)
 
         def extension(values: Floats) -> Extension:
             design, variance, root = plain(values)
