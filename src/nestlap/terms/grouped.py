@@ -181,7 +181,7 @@ class CorrelatedEffects(GroupEffects):
         self.parameters += tuple(bounded(name, -1, 1, 0.0, shape) for name, shape in zip(pairs, shapes, strict=True))
         self._lower = np.tril_indices(width)
         self._repeat_pattern(*self._lower)
-        # Each parameter moves one row of the root: an sd all of it, a partial correlation its own column and those after.
+        # Each parameter moves one row of the root: an sd all of it, a partial correlation from its own column on.
         self._moved = np.concatenate([np.arange(width), self.later])
         self._own = np.eye(width)[self.earlier]
         self._after = np.vstack([np.ones((width, width)), np.arange(width) > self.earlier[:, None]])
