@@ -242,6 +242,12 @@ def test_rw2_interpolates_times_that_crowd_a_knot():
     assert_allclose(covariance(term, [1.0])[30:, 30:], scaled(times, 2)[0], atol=1e-4)
 
 
+def test_rw2_keeps_its_knots_apart_on_dense_irregular_times():
+    term = build(temporal_rw2("t"), series(np.random.default_rng(0).uniform(0, 1, 50_000)))
+    assert term.knots.gaps.min() >= 1e-4 * term.knots.times[-1]
+    assert term.knots.size > 4_000
+
+
 @given(st.floats(1e-3, 1e3), st.floats(-1e3, 1e3), st.permutations(range(len(PANEL))))
 def test_units_origin_and_row_order_do_not_matter(unit, shift, order):
     moved = PANEL.assign(t=unit * PANEL.t + shift).iloc[order]

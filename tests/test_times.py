@@ -21,6 +21,7 @@ SPELLINGS = {
     "dates": DATES.dt.date,
     "arrow dates": DATES.dt.date.astype("date32[pyarrow]"),
     "arrow timestamps": DATES.astype("timestamp[us][pyarrow]"),
+    "dates and text": pd.Series([*DATES[:3], *DATES[3:].astype(str)], name="t"),
     "periods": DATES.dt.to_period("D"),
     "categories": DATES.astype("category"),
     **{form: DATES.dt.strftime(form) for form in ("%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d %B %Y", "%d-%b-%y")},
@@ -83,6 +84,7 @@ def test_hours_follow_elapsed_time_when_the_clocks_change():
         (["2020-01-01", "2020-01-02", "soon"], "soon"),
         (["1", "2", "n/a"], "n/a"),
         ([1, np.inf], "inf"),
+        ([datetime.time(8), datetime.time(9)], "times of day"),
     ],
 )
 def test_unreadable_times_are_refused(values, cause):

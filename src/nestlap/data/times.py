@@ -112,7 +112,7 @@ class TimeAxis:
     def read(self, column: pd.Series) -> Floats:
         """Other times on this axis."""
         if self.kind == "ordered categories":
-            positions = self._categories.get_indexer(column)
+            positions = self._categories.get_indexer(pd.Index(column))
             if (positions < 0).any():
                 raise ModelError(
                     f"The times {show(column[positions < 0].unique())} are not among the ordered categories of "
@@ -153,10 +153,14 @@ class TimeAxis:
             return "dates", _Dates(pd.PeriodIndex(times).to_timestamp())
         if times.dtype.kind == "M" and held != "date":
             return "dates", _zoned(pd.DatetimeIndex(times))
-        if held in ("date", "datetime", "datetime64"):  # objects, which may each have their own zone
-            return "dates", _read_text(times.astype(object).map(str), "ISO8601")
+        if held == "time":
+            raise ModelError(f"{self.name!r} holds times of day with no date. Give datetimes, or hours as numbers.")
+        if held in ("date", "datetime", "datetime64", "mixed"):  # objects, which may each have their own zone
+            times = times.astype(object).map(str)
         if _holds_text_dates(times):
             dates = _read_text(times, self._spelling or "ISO8601")
+            if dates.clock.hasnans:
+                dates = _read_text(times, "ISO8601")
             return "dates", _read_text(times, self._find_spelling(times)) if dates.clock.hasnans else dates
         values = numeric(times)
         if not np.isfinite(values).all():
@@ -173,7 +177,7 @@ class TimeAxis:
             clock = _read_text(text, spelling).clock
             if not clock.hasnans:
                 readings[spelling] = clock
-            elif clock.isna().sum() < len(unread):
+            elif np.count_nonzero(clock.isna()) < len(unread):
                 unread = text[clock.isna()]
         if not readings:
             raise ModelError(

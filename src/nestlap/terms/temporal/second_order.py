@@ -16,7 +16,7 @@ from nestlap.terms.temporal.scaling import second_order_variances
 from nestlap.terms.temporal.timeline import Timeline
 from nestlap.terms.temporal.walks import Walk, geometric_mean, scaled_by_sd
 
-_CLOSEST_OF_SPAN, _CLOSEST_OF_GAP = 2e-4, 0.5
+_RESOLUTION = 1e-4  # the least gap between the knots of irregular times, as a share of the span
 _SLOPE_PRIOR = 5.0  # in units of the predictor's scale, as for fixed effects
 
 
@@ -63,10 +63,8 @@ class SecondOrderWalk(Walk):
         """The knots and the step. Times that crowd a knot are interpolated, since Q grows as 1 / gap²."""
         chains = timeline.chains
         step = timeline.step or timeline.median_gap
-        if not len(chains.gaps):
-            return chains, step
-        cell = min(_CLOSEST_OF_SPAN * (chains.period or chains.spans.max()), _CLOSEST_OF_GAP * chains.gaps.mean())
-        if chains.gaps.min() >= cell / 2:
+        cell = 2 * _RESOLUTION * (chains.period or chains.spans.max())
+        if timeline.regular or chains.gaps.min() >= cell / 2:
             return chains, step
         # Of the first times in successive cells, no three lie within one cell's width.
         keep = np.diff(chains.times // cell, prepend=0.0) != 0

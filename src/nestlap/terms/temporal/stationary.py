@@ -17,8 +17,6 @@ from nestlap.terms.temporal.chains import Places
 from nestlap.terms.temporal.innovations import markov_extension, runs
 from nestlap.terms.temporal.timeline import STEP_TOLERANCE, Timeline
 
-_MOST_STEPS = 5  # past this median gap, a correlation over one step says little
-
 
 class Stationary(Term):
     """A chain with marginal variance sd², in which neighbours have a correlation φ that depends on their gap.
@@ -156,7 +154,7 @@ def _is_whole(steps: Floats) -> np.ndarray:
 
 def _own_step(name: str, timeline: Timeline) -> float:
     step, axis = timeline.step, timeline.axis
-    if step is not None and timeline.median_gap <= (_MOST_STEPS + STEP_TOLERANCE) * step:
+    if step is not None and timeline.regular:
         return step
     cause = (
         f"have no common step (gaps of {show(f'{gap:g}' for gap in np.unique(timeline.chains.gaps)[:6])})"

@@ -13,6 +13,7 @@ from nestlap.terms.temporal.chains import Chains
 _NOISE = 1e-8  # times closer than this share of the span are one time
 STEP_TOLERANCE = 2e-3  # in steps; it admits months written as years to four decimals
 _MOST_DIVISIONS = 12
+_MOST_STEPS = 5  # past this median gap, a common step is only the precision of the record
 
 
 class Timeline:
@@ -77,6 +78,11 @@ class Timeline:
         """The median gap between neighbours, or 1 if there are none."""
         gaps = self.chains.gaps
         return float(np.median(gaps)) if len(gaps) else 1.0
+
+    @property
+    def regular(self) -> bool:
+        """Whether the times fall on a common step, with few missing."""
+        return self.step is not None and self.median_gap <= (_MOST_STEPS + STEP_TOLERANCE) * self.step
 
     def read(self, frame: pd.DataFrame) -> tuple[Ints, Floats]:
         """The groups and times of other rows. New groups are numbered after the fitted ones."""
