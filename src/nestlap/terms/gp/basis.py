@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _MARGIN = 0.02  # of the box's length
 _FLAT = 3000.0  # kilometres across which a map projection is within 1% of the chords
 _ASSUMED_NOISE = 0.3  # of the field's sd
+_NODES_PER_SITE = 2  # past which neighbours are the better choice
 _SLACK = 1.15  # a shortfall that is not worth a refit
 
 
@@ -99,7 +100,7 @@ class BasisField(Field):
         self.box, self.copies, self._weights = Box(layout), len(layout.group_sizes), context.weights
         resolution, buffer = self.first_guess()
         self.resolution, self.buffer = spec.resolution or resolution, spec.buffer or buffer
-        self.size = self.copies * self.count(self.resolution, self.buffer)
+        self.size = self.count(self.resolution, self.buffer)
 
     @abstractmethod
     def first_guess(self) -> tuple[int, float]:
@@ -107,7 +108,7 @@ class BasisField(Field):
 
     @abstractmethod
     def count(self, resolution: int, buffer: float) -> int:
-        """The number of nodes that one copy would have."""
+        """The number of nodes at this resolution and buffer, over all copies."""
 
     @abstractmethod
     def basis(self, local: Floats, groups: Ints, wanted: Mask) -> Matrix:
@@ -147,23 +148,22 @@ class BasisField(Field):
         if wanted <= _SLACK * self.resolution and reach <= _SLACK * self.buffer:
             return None
         resolution = steps(wanted) if reach > self.buffer else max(self.resolution, steps(wanted))
-        buffer = float(np.ceil(20 * reach) / 20)
-        if self.spec.approx == "auto" and not self.economical(resolution, buffer):
-            return replace(self.spec, approx="nngp", resolution=None, buffer=None)
-        if self.count(resolution, buffer) > self.most_nodes:
+        buffer = steps(20 * reach) / 20
+        sites = len(self.layout.sites.groups)
+        if self.spec.approx == "auto":
+            if self.count(resolution, buffer) > _NODES_PER_SITE * sites:
+                return replace(self.spec, approx="nngp", resolution=None, buffer=None)
+        elif self.count(resolution, buffer) > self.most_nodes:
             while resolution > 1 and self.count(resolution, buffer) > self.most_nodes:
                 resolution = int(0.97 * resolution)
             if resolution <= _SLACK * self.resolution and buffer <= _SLACK * self.buffer:
                 warn(
-                    f"approx={self.spec.approx!r} is too coarse for {self.name} at its fitted range of {range_:.3g}, "
-                    f"and a finer basis would pass {self.most_nodes:,} nodes. Use approx='auto' or approx='nngp'."
+                    f"approx={self.spec.approx!r} may be too coarse for {self.name} at its fitted range of "
+                    f"{range_:.3g}, but is not refined past {self.most_nodes:,} nodes. "
+                    "Use approx='auto' or approx='nngp', or set a higher resolution=."
                 )
                 return None
         return replace(self.spec, resolution=resolution, buffer=buffer)
-
-    def economical(self, resolution: int, buffer: float) -> bool:
-        """Whether such a basis costs less than one node a site with its neighbours."""
-        return self.copies * self.count(resolution, buffer) <= 3 * len(self.layout.sites.groups)
 
     def _needed_frequency(self, range_: float, precision: Floats) -> float:
         """The frequency above which the field matters neither to the posterior's sds nor to the evidence.

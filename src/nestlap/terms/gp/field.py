@@ -36,7 +36,7 @@ class UnitPrecision(NamedTuple):
 class Field(Term):
     """A Matérn field. Unless a subclass says otherwise, its nodes are its values at the distinct sites."""
 
-    kriging_neighbours = 24
+    kriging_neighbours = (24, 6)  # the nearest, and those from each coarser scale
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         self.spec, self.layout, self.matern = spec, layout, Matern(spec.nu)
@@ -79,7 +79,7 @@ class Field(Term):
 
     def kriging(self, targets: Places) -> Callable[[float], tuple[Matrix, Floats]]:
         """The function from the range to the targets' weights on the support, and the variance that they leave."""
-        neighbours, points = self.support.around(targets, self.kriging_neighbours), self.support.places.points
+        neighbours, points = self.support.around(targets, *self.kriging_neighbours), self.support.places.points
 
         def krige(range_: float) -> tuple[Matrix, Floats]:
             found = self.matern.conditionals(targets.points, points, neighbours, range_, derivatives=False)

@@ -46,7 +46,7 @@ class WaveField(BasisField):
         # The waves fill one orthant of an ellipsoid.
         dimensions = len(self.box.sides)
         orthant = (np.pi / 4) ** (dimensions / 2) / special.gamma(dimensions / 2 + 1)
-        return int(orthant * np.prod(resolution * (self.box.sides / self.box.length + 2 * buffer)))
+        return self.copies * int(orthant * np.prod(resolution * (self.box.sides / self.box.length + 2 * buffer)))
 
     def basis(self, local: Floats, groups: Ints, wanted: Mask) -> Matrix:
         values = np.sqrt(np.prod(2 / self._widths)) * wanted[:, None]

@@ -12,8 +12,8 @@ from nestlap.terms.gp.layout import Places
 _STEPS = np.pi * 2**24  # across the extent
 _GROUP_GAP = 1e14
 _CHUNK = 50_000
-_THINNINGS = (8, 64, 512)
-_DISTANT = 5  # neighbours from each thinning
+_THINNINGS = (3, 9, 27, 81, 243)
+_LOPSIDED = 0.4  # the offset of the neighbours' centre from the target, over their root mean square distance
 
 
 class Neighbourhoods:
@@ -70,19 +70,28 @@ class Neighbourhoods:
             start = stop
         return found
 
-    def around(self, targets: Places, count: int) -> Ints:
-        """The nearest `count` places to each target, and a few from each thinning.
+    def around(self, targets: Places, count: int, extra: int) -> Ints:
+        """The places from which to krige each target: the nearest `count`, and more where those do not surround it.
 
-        In a gap the nearest sites all lie on one side, and the thinned ones surround it.
+        In a gap or beyond the edge the nearest all lie on one side, so `extra` from each thinning join them.
         """
         keys = self._snap(targets)
-        found = [_query(self._whole, keys, count)]
-        for tree in self._thinned:
-            nearest = _query(tree, keys, _DISTANT)
-            found.append(np.where(nearest >= 0, self.order[nearest], -1).astype(np.int32))
-        merged = np.sort(np.hstack(found), axis=1)
+        near = _query(self._whole, keys, count)
+        centre, spread = np.zeros(keys.shape), np.zeros(len(keys))
+        for column in near.T:
+            offset = (self._keys[column] - keys) * (column >= 0)[:, None]
+            centre += offset
+            spread += np.einsum("ij,ij->i", offset, offset)
+        exposed = np.flatnonzero(np.einsum("ij,ij->i", centre, centre) > _LOPSIDED**2 * count * spread)
+        if not len(exposed):
+            return near
+        distant = [_query(tree, keys[exposed], extra) for tree in self._thinned]
+        merged = np.sort(np.hstack([near[exposed], *(np.where(each >= 0, self.order[each], -1) for each in distant)]))
         merged[:, 1:][merged[:, 1:] == merged[:, :-1]] = -1
-        return np.ascontiguousarray(np.sort(merged, axis=1)[:, ::-1])
+        width = max(count, np.count_nonzero(merged >= 0, axis=1).max())
+        found = np.pad(near, [(0, 0), (0, width - count)], constant_values=-1)
+        found[exposed] = np.sort(merged)[:, ::-1][:, :width]
+        return found
 
     def match(self, targets: Places, tolerance: float) -> Ints:
         """The place within `tolerance` times the extent of each target, or −1."""

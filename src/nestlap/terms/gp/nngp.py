@@ -21,7 +21,7 @@ _BYTES_PER_NEIGHBOUR = 300
 
 def default_neighbours(sites: int) -> int:
     """Fewer neighbours for more sites, since the factor's cost grows as sites^1.5 · neighbours^3."""
-    return int(np.clip(round(40 * (2000 / sites) ** 0.4), 8, 40))
+    return int(np.clip(round(40 * (3000 / sites) ** 0.45), 8, 40))
 
 
 class NeighbourField(Field):
@@ -36,7 +36,7 @@ class NeighbourField(Field):
             f"{self.name} with {count} neighbours for each of {self.size:,} sites",
             "Use fewer neighbours=, approx='spde', or cf().",
         )
-        self.kriging_neighbours = max(count, 16)
+        self.kriging_neighbours = (max(count, 20), max(count // 2, 4))
         self._neighbours = self.support.earlier(count)
         self._cliques = np.column_stack([np.arange(self.size, dtype=np.int32), self._neighbours])
         # For each node, the places in the flattened cliques at which it appears.

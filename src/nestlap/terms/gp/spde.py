@@ -122,7 +122,7 @@ class Axis:
 class MeshField(BasisField):
     """The spline's coefficients, with one mesh for each group."""
 
-    oversampling, ranges_in_buffer, most_nodes = 1.0, 3.0, 250_000
+    oversampling, ranges_in_buffer, most_nodes = 1.0, 3.0, 120_000
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         if Box.dimensions(layout) > 2:
@@ -166,7 +166,7 @@ class MeshField(BasisField):
         return [Axis(resolution * side / self.box.length, resolution * buffer, self._order) for side in self.box.sides]
 
     def count(self, resolution: int, buffer: float) -> int:
-        return int(np.prod([axis.size for axis in self._mesh(resolution, buffer)]))
+        return self.copies * int(np.prod([axis.size for axis in self._mesh(resolution, buffer)]))
 
     def basis(self, local: Floats, groups: Ints, wanted: Mask) -> Matrix:
         nodes, values = groups[:, None], 1.0 * wanted[:, None]
