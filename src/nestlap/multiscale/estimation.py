@@ -17,7 +17,7 @@ from nestlap.multiscale.working import Data, Working
 
 _MOST_ROUNDS = 60
 _SOLVER_ERROR = 1e-3  # as a share of the posterior variance
-_REACH = 14.0  # how far the log of a dispersion or an sd may move from its start
+_REACH = 10.0  # how far the log of a dispersion or an sd may move from its start
 
 
 class Estimate:
@@ -56,9 +56,9 @@ class Estimate:
         weighted = data.design * weights[:, None]
         beta = np.linalg.lstsq(weighted.T @ data.design + precision, weighted.T @ (start - data.offset))[0]
         left = np.average((start - data.offset - data.design @ beta) ** 2, weights=weights)
-        least = 1e-20 if data.likelihood.quadratic else 0.01  # moved off their bounds, counts can look constant
+        left += data.sites / weights.sum()  # a field may hide in the noise of a site
         shares = np.exp(DRIFT / 2 * np.arange(len(lattice.layers)))
-        self.variances = np.clip(left, least * scale**2, scale**2) * shares / shares.sum() / MEAN_SQUARES
+        self.variances = min(left, scale**2) * shares / shares.sum() / MEAN_SQUARES
         self.site_variance = next_variance(self.spectrum) if not self._free.size or data.is_replicated() else 0.0
         self._least_variance, self._start = self.variances[0] * np.exp(-2 * _REACH), self.values[self._free]
         self.effects = np.r_[beta, np.zeros(lattice.size)]
@@ -89,10 +89,9 @@ class Estimate:
 
         The tolerance grows with the degrees of freedom, since what matters is the error for each of them.
         """
-        step = None
+        step, rate = np.zeros(len(self.variances) + bool(self.site_variance) + len(self._free)), 1.0
         for _ in range(_MOST_ROUNDS):
-            if step is not None:
-                self._move_variances(step)
+            self._move_variances(rate * step)
             eta = self._eta(data, self.effects, self.site_effects)
             self.working = working = Working(data, eta, self._uncertainty, self.values, self.site_variance)
             within = working.within + self._precision
@@ -100,7 +99,8 @@ class Estimate:
             effects, residuals = self._smooth()
             moved = self._advance(data, effects, self.site_variance * residuals[:, 0])
             self._measure_uncertainty(residuals[:, 1:])
-            step, gain = self._scoring(data, effects[self.p :], residuals)
+            previous, (step, gain) = step, self._scoring(data, effects[self.p :], residuals)
+            rate = rate / 2 if step @ previous < -0.5 * previous @ previous else min(1.5 * rate, 1.0)  # overshoot
             if gain < tolerance * (1 + self.freedom / 300) and moved < tolerance * (1 + self.freedom / 10):
                 return True
         return False
@@ -167,7 +167,7 @@ class Estimate:
         lattice, p, kept = self.lattice, self.p, self.working.kept
         sizes = lattice.per_layer(knots**2) / self.variances
         expected = lattice.per_layer(mean_squares(self._smoothed[p:])) / self.variances
-        spectrum, local = self.spectrum, [self._dispersion(data, which) for which in self._free]
+        spectrum, local = self.spectrum, [self._dispersion(data, which) for which in self._free.tolist()]
         if self.site_variance:
             squares = self.site_variance * column_dots(residuals, residuals)
             local.insert(0, ((squares[0] - squares[1:].mean()) / 2, squares[0] / 2, residuals[:, 0]))

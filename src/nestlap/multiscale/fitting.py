@@ -70,8 +70,8 @@ def fit_multiscale(
     data = Data(len(sites), site, design @ np.eye(p), offset, likelihood).take(np.argsort(site, kind="stable"))
     rng = np.random.default_rng(seed)
     held_out = (rng.permutation(len(sites)) < len(sites) // 4)[data.site]
-    # A knot for every four sites, or more in a small problem, where they cost nothing.
-    lattice = Lattice(site_points(sites), least_knots=max(len(sites) / 4, min(4 * len(sites), 1000)))
+    # The search starts at a knot for every site or two in a small problem, and for every 25 in a million.
+    lattice = Lattice(site_points(sites), least_knots=40 * np.sqrt(len(sites)))
     estimate = Estimate(lattice, data, np.zeros((p, p)) if precision is None else precision, scale, rng)
     validation = _choose_layers(estimate, data.take(np.flatnonzero(~held_out)), data.take(np.flatnonzero(held_out)))
     converged = estimate.converge(data, tolerance=0.05)
@@ -135,7 +135,7 @@ def _coefficient_uncertainty(estimate: Estimate) -> tuple[Floats, Floats]:
     unit = np.eye(len(estimate.effects), p)
     start = smoother.approximate(unit)
     columns = smoother.solve(unit, start, 1e-6 * start.diagonal())
-    return (columns[:p] + columns[:p].T) / 2, np.linalg.solve(columns[:p].T, columns[p:].T).T
+    return (columns[:p] + columns[:p].T) / 2, columns[p:] @ np.linalg.inv(columns[:p])
 
 
 def _local_variance(estimate: Estimate) -> float:

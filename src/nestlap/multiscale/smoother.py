@@ -94,7 +94,7 @@ class Smoother:
                 break
             direction *= _ratio(energy, previous)
             direction += swept
-        return solution
+        return solution + swept  # nearly exact for faint layers, which count for little in that measure
 
     def _multiply(self, effects: Floats) -> Floats:
         p = self._p

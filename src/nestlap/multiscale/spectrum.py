@@ -39,8 +39,8 @@ def scoring_step(
     score[:count] += shares * (1 - sd) / 2 - weighted @ (np.diff(np.log(spectrum)) - DRIFT)
     information[:count, :count] += weighted @ changes + np.outer(shares, shares) * sd / 4
     strengths, directions = linalg.eigh(information * np.outer(free, free))
-    # Where the information is weak its estimate is poor, and the added half keeps those steps short.
+    # Where the information is weak its estimate is poor, and the added tenth keeps those steps short.
     along = directions.T @ (score * free)
-    steps = along / (np.abs(strengths) + 0.5)
+    steps = along / (np.abs(strengths) + 0.1)
     step = directions @ np.clip(steps, -2 * _LONGEST_STEP, 2 * _LONGEST_STEP)
     return step * min(1.0, _LONGEST_STEP / (np.abs(step).max() or 1.0)), float(along @ steps / 2)
