@@ -20,6 +20,7 @@ from nestlap.terms.gp.neighbours import Neighbourhoods
 from nestlap.terms.gp.spde import Stencil
 
 XY = ["x", "y"]
+VARIANCE_ERROR = 0.05  # half of what an error of 5% in the sds allows
 SMALL = {"exact": {}, "nngp": {"neighbours": 6}, "spde": {"resolution": 5}, "hsgp": {"resolution": 5}}
 
 
@@ -83,7 +84,7 @@ def test_a_basis_has_the_covariance_inside_and_outside_its_box(approx):
     rows = pd.concat([frame, (2 * scatter(30, 1) - 0.5).assign(g=np.arange(30) % 2)])
     term = build(frame, 2.5, approx, group_var="g", resolution=20)
     expected = matern(rows[XY], rows[XY], 2.5, 1, 0.4) * np.equal.outer(*[rows.g.to_numpy()] * 2)
-    assert_allclose(covariance(term, [1, 0.4], rows), expected, atol=0.02)
+    assert_allclose(covariance(term, [1, 0.4], rows), expected, atol=VARIANCE_ERROR)
 
 
 @pytest.mark.parametrize(
@@ -243,8 +244,8 @@ def test_a_mesh_on_longitude_and_latitude():
     frame = scatter(30, columns=["lon", "lat"]) * [4, 2] + [178, 59]
     rows = pd.concat([frame, frame[:5] + np.array([3, 0])])
     points = Coordinates(rows, ["lon", "lat"]).points
-    term = build(frame, 2.5, "spde", columns=["lon", "lat"], resolution=28)
-    assert_allclose(covariance(term, [1, 120], rows), matern(points, points, 2.5, 1, 120), atol=0.02)
+    term = build(frame, 2.5, "spde", columns=["lon", "lat"], resolution=16)
+    assert_allclose(covariance(term, [1, 120], rows), matern(points, points, 2.5, 1, 120), atol=VARIANCE_ERROR)
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ class BasisField(Field):
         `precision` is each row's, in units of the field's variance. The data are taken as locally stationary.
         """
         dimensions, kappa = len(self.box.sides), self.matern.kappa(range_)
-        precision = np.bincount(self.layout.codes, precision)
+        precision = np.bincount(self.layout.codes, precision).astype(float)
         sites = len(precision)
         if sites < 2000:
             range_ *= 1 - 2 / np.sqrt(sites + 20)  # few sites leave shorter ranges plausible

@@ -75,7 +75,7 @@ class Field(Term):
     def read(self, places: Places) -> tuple[Mask, Matrix]:
         """Which places the nodes determine, and a design for all that is zero at the others."""
         nodes = self.support.match(places, 4 * SAME_SITE)[:, None]
-        return nodes[:, 0] >= 0, weighted_rows(nodes, 1.0 * (nodes >= 0), self.size)
+        return nodes[:, 0] >= 0, weighted_rows(nodes, (nodes >= 0).astype(float), self.size)
 
     def kriging(self, targets: Places) -> Callable[[float], tuple[Matrix, Floats]]:
         """The function from the range to the targets' weights on the support, and the variance that they leave."""

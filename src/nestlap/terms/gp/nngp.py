@@ -40,9 +40,9 @@ class NeighbourField(Field):
         self._neighbours = self.support.earlier(count)
         self._cliques = np.column_stack([np.arange(self.size, dtype=np.int32), self._neighbours])
         # For each node, the places in the flattened cliques at which it appears.
-        places = 1 + np.arange(self._cliques.size).reshape(self._cliques.shape)
+        places = 1 + np.arange(self._cliques.size, dtype=float).reshape(self._cliques.shape)
         members = weighted_rows(self._cliques, places * (self._cliques >= 0), self.size).T.tocsr()
-        self._member_starts, self._member_places = members.indptr.astype(np.int64), members.data - 1
+        self._member_starts, self._member_places = members.indptr.astype(np.int64), members.data.astype(np.int64) - 1
         present = members.astype(bool)
         lower = sparse.tril(present @ present.T, format="csr")
         self._starts, self._columns = lower.indptr.astype(np.int64), lower.indices.astype(np.int32)

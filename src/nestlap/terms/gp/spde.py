@@ -27,7 +27,7 @@ from nestlap.terms.protocol import Context
 if TYPE_CHECKING:
     from nestlap.terms.gp.spec import GaussianProcess
 
-_GROWTH = 2.0  # from one cell of the buffer to the next
+_GROWTH = 1.6  # from one cell of the buffer to the next
 _LONGEST = 2e4  # range, in cells
 _NEWTON_STEPS = 100
 _BYTES_PER_NODE = 4000
@@ -169,7 +169,7 @@ class MeshField(BasisField):
         return self.copies * int(np.prod([axis.size for axis in self._mesh(resolution, buffer)]))
 
     def basis(self, local: Floats, groups: Ints, wanted: Mask) -> Matrix:
-        nodes, values = groups[:, None], 1.0 * wanted[:, None]
+        nodes, values = groups[:, None], wanted[:, None].astype(float)
         for axis, places in zip(self._axes, local.T / self._cell, strict=True):
             along, splines = axis.splines(places)
             shape = (len(nodes), self._order * nodes.shape[1])
