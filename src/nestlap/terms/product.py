@@ -228,7 +228,8 @@ def _joint_extension(left: Placed, right: Placed, sd: float) -> Extension:
         ends = np.cumsum([part.shape[1] for part in parts])
 
         def draw(normals: Floats) -> Floats:
-            return sd * sum(part @ own for part, own in zip(parts, np.split(normals, ends[:-1]), strict=True))
+            owned = zip(parts, np.split(normals, ends[:-1]), strict=True)
+            return sd * np.sum([part @ own for part, own in owned], axis=0)
 
         return _operator((len(variance), ends[-1]), draw)
 

@@ -56,7 +56,8 @@ class Intrinsic(Field):
         laplacian = np.concatenate([np.maximum(regions.degrees, 1.0), -np.ones(len(regions.later))])
         scales, log_det = _scaling(regions, laplacian, first[sizes > 1])
         entries = np.concatenate([laplacian * scales[components[rows]], np.ones(len(levels))])
-        self.structure = ScaledStructure(entries, log_det + (sizes - 1) @ np.log(scales), self.size - len(levels) - 1)
+        log_det += float((sizes - 1) @ np.log(scales))
+        self.structure = ScaledStructure(entries, log_det, self.size - len(levels) - 1)
 
     def precision(self, values: Floats) -> Precision:
         return self.structure.precision(values[0])

@@ -1,7 +1,7 @@
 """The areal terms as users state them."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,7 +40,7 @@ class Areal(Structured):
 
     @property
     @abstractmethod
-    def field(self) -> type[Field]:
+    def field(self) -> Callable[[str, Regions, Context], Field]:
         """The prior of one copy."""
 
     def companions(self) -> Sequence[Companion]:
