@@ -24,7 +24,7 @@ _SPARSE_FROM = 16  # dummy columns in one term; fewer are quicker dense
 def expressions_of(text: str, frame: pd.DataFrame, scope: Mapping[str, Any]) -> dict[Variable, Expression]:
     """The distinct factors of a one-sided formula, bound but not evaluated."""
     variables = dict.fromkeys(variable for term in terms_of(text) for variable in term)
-    return {variable: Expression(variable.code, frame, scope) for variable in variables}
+    return {variable: Expression(variable.code, frame, scope, term=True) for variable in variables}
 
 
 class Encoder:
@@ -47,7 +47,7 @@ class Encoder:
     names : list of str
     columns : ModelMatrix
         The columns for `frame`.
-    factors : list of tuple of str
+    factors : dict
         The data's columns behind each term that consists of categorical factors alone.
     """
 
@@ -56,8 +56,8 @@ class Encoder:
         values = {variable: expression(frame) for variable, expression in self._expressions.items()}
         self._factors = {variable: learn(variable.name, value, frame) for variable, value in values.items()}
         read = {variable: self._factors[variable].read(value, frame) for variable, value in values.items()}
-        for variable, value in values.items():
-            require_replayable(self._expressions[variable], value, frame)
+        for expression in self._expressions.values():
+            require_replayable(expression, frame)
         spanning = frozenset(variable for variable, factor in self._factors.items() if factor.spans_intercept)
         for term in terms_of(text):
             cells = 2 ** len(spanning.intersection(term))
@@ -65,11 +65,13 @@ class Encoder:
         self._products = codings(terms_of(text), spanning)
         self.names = self._name_columns()
         self.columns = self._multiply(read, len(frame))
-        self.factors = [
-            tuple(column for variable in term for column in self._expressions[variable].columns)
+        self.factors = {
+            ":".join(variable.name for variable in term): tuple(
+                column for variable in term for column in self._expressions[variable].columns
+            )
             for term in terms_of(text)
             if term and all(isinstance(self._factors[variable], Factor) for variable in term)
-        ]
+        }
 
     @cached_property
     def matrix(self) -> Floats:

@@ -70,9 +70,14 @@ class Expression:
         The frame whose columns it may name.
     scope : mapping
         Where functions and their options are found.
+    term : bool
+        Whether it is a factor of a term, where a lone column of text may be labels or numbers.
+        Otherwise such a column is passed on as it is.
 
     Attributes
     ----------
+    text : str
+        As messages quote it.
     columns : tuple of str
         The columns that it reads.
     functions : dict
@@ -81,9 +86,10 @@ class Expression:
         Whether it holds only columns, literals, arithmetic and known transforms.
     """
 
-    def __init__(self, text: str, frame: pd.DataFrame, scope: Mapping[str, Any]) -> None:
-        self.text = text
+    def __init__(self, text: str, frame: pd.DataFrame, scope: Mapping[str, Any], *, term: bool = False) -> None:
         binder = _Binder(Code(text), frame, scope)
+        name = binder.code.name(binder.code.tree)
+        self.text = name or text
         try:
             self._source = ast.unparse(binder.visit(binder.code.tree))
         except RecursionError as error:
@@ -92,6 +98,8 @@ class Expression:
         self.columns = tuple(dict.fromkeys(name for name, _ in self._reads.values()))
         self.functions, self.plain = binder.functions, binder.plain
         self._alone = self._source in self._reads
+        if self._alone and not term:
+            self._reads[self._source] = self.columns[0], True
         self._as_numbers: dict[str, bool] = {}
         self._states: dict[str, dict[str, Any]] = {key: {} for key in self._calls}
 
@@ -157,7 +165,7 @@ class _Binder(ast.NodeTransformer):
             return ast.Attribute(self.within(node.value, labels=True), node.attr, ast.Load())
         value = None if self.code.is_quoted(node) else self.find(name, called=False)
         in_module = "." in name and isinstance(self.scope.get(root, OTHERS.get(root)), ModuleType)
-        fixed = name not in self.functions or name in self.scope and "." in name or in_module
+        fixed = name not in self.functions or (name in self.scope and "." in name) or in_module
         is_data = isinstance(value, pd.Series | pd.DataFrame) or (
             isinstance(value, np.ndarray | list) and np.shape(value)[:1] == (len(self.frame),)
         )

@@ -149,12 +149,12 @@ def finite(column: pd.Series, name: str, frame: pd.DataFrame) -> Floats:
     return values
 
 
-def require_replayable(expression: Expression, value: Any, frame: pd.DataFrame) -> None:
+def require_replayable(expression: Expression, frame: pd.DataFrame) -> None:
     """Refuse an expression whose value in a row depends on the other rows, as seen on a few subsets."""
     if expression.plain:
         return
     n = len(frame)
-    whole = _table(value, expression.text, frame)
+    whole = _table(expression(frame), expression.text, frame)
     for rows in ([0], [n // 2], [n - 1], np.arange(n - 1, -1, -max(2, n // 200))):
         try:
             part = _table(expression(frame.iloc[rows]), expression.text, frame.iloc[rows])
