@@ -130,6 +130,11 @@ def test_the_order_and_direction_of_edges_do_not_matter(order, flips):
     assert pickle.loads(pickle.dumps(spec)) == spatial_icar("r", EDGES)
 
 
+def test_regions_without_data_are_spelled_as_the_data_spell_the_others():
+    assert list(icar({"1": ["2", 3.0]}, [1, 2]).effects().labels) == [1, 2, 3]
+    assert list(icar({1: [2, 3]}, ["1", "2"]).effects().labels) == ["1", "2", "3"]
+
+
 def test_untidy_edges_are_repaired_and_counted():
     term = icar(pd.concat([EDGES, pd.DataFrame([["a", "b"], ["b", "a"], ["e", "e"]])]))
     assert_allclose(covariance(term, [1.0]), icar_covariance(MATRIX), atol=1e-10)

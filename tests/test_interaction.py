@@ -125,7 +125,7 @@ def test_constraints_bring_the_main_effects_that_they_remove():
     assert added("r", walk) == [Grouped(("r",))]
     assert added(SPACES["car"][0], temporal_ar1("t")) == []
     assert added("r", walk, by="z") == [Grouped(("r",), "0 + z")]
-    assert set(added(icar, walk, by="z")) == {temporal_rw2("t", by="z"), spatial_icar("r", GRAPH, by="z"), "z"}
+    assert added(icar, walk, by="z") == [temporal_rw2("t", by="z"), spatial_icar("r", GRAPH, by="z")]
 
 
 def test_interactions_that_cannot_be_built_are_refused():

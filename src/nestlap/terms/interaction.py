@@ -41,9 +41,8 @@ class Interaction(Structured):
         found: list[Companion] = []
         for factor, other in ((self.space, self.time), (self.time, self.space)):
             if isinstance(factor, Structured) and factor.centred:
-                main = self._main_effect(other)
                 reason = f"a main effect, since {self.label} sums to zero over {', '.join(factor.columns)}"
-                found += [Companion(main, reason), *main.companions()]
+                found.append(Companion(self._main_effect(other), reason))
         return found
 
     def _main_effect(self, factor: Structured | Grouped) -> TermSpec:

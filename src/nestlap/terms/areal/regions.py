@@ -40,7 +40,8 @@ class Regions:
             found[found < 0] = len(labels) + np.arange(len(islands))
             labels = pd.Index([*labels, *islands], tupleize_cols=False)
         self.size, self.codes = len(labels), found[seen.codes]
-        self.labels = (seen.index[np.argsort(found)] if seen.size == self.size else labels).rename(self.column)
+        labels = seen.index[np.argsort(found)] if seen.size == self.size else _spelled_like(seen.index, labels)
+        self.labels = labels.rename(self.column)
         self._keys = canonical(self.labels)
 
         if not graph.later:
@@ -98,6 +99,17 @@ def _matrix_labels(size: int, column: pd.Series, seen: pd.Index) -> pd.Index:
         f"The adjacency matrix has no labels, and {column.name!r} ({show(seen)}) {cause}. "
         "Label it with pandas.DataFrame(matrix, index=labels, columns=labels)."
     )
+
+
+def _spelled_like(seen: pd.Index, labels: pd.Index) -> pd.Index:
+    """The graph's labels as text or as numbers, whichever the data use, so that results join onto the data."""
+    keys = canonical(labels)
+    if seen.inferred_type == "string" and labels.inferred_type != "string":
+        return keys
+    if seen.dtype.kind in "iuf":
+        numbers = pd.Index(pd.to_numeric(keys.to_series(), errors="coerce"))
+        return numbers if canonical(numbers).equals(keys) else labels
+    return labels
 
 
 def _require_islands(graph: Graph, column: str, strays: pd.Index, labels: pd.Index, matched: np.ndarray) -> None:
