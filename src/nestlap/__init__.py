@@ -1,1 +1,38 @@
 """Mixed models with grouped, temporal and spatial effects, by nested Laplace approximation."""
+
+from nestlap.control import Control
+from nestlap.errors import ModelError, ModelWarning
+from nestlap.families import family
+from nestlap.fitting import fit
+from nestlap.results.comparison import compare_models
+from nestlap.results.fit import Fit
+from nestlap.terms.areal import adjacency_from_polygons, spatial_bym2, spatial_car, spatial_icar
+from nestlap.terms.coarse_to_fine import spatial_cf
+from nestlap.terms.gp import spatial_gp
+from nestlap.terms.interaction import iid, spatiotemporal
+from nestlap.terms.temporal import smooth, temporal_ar1, temporal_ou, temporal_rw1, temporal_rw2
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Control",
+    "Fit",
+    "ModelError",
+    "ModelWarning",
+    "adjacency_from_polygons",
+    "compare_models",
+    "family",
+    "fit",
+    "iid",
+    "smooth",
+    "spatial_bym2",
+    "spatial_car",
+    "spatial_cf",
+    "spatial_gp",
+    "spatial_icar",
+    "spatiotemporal",
+    "temporal_ar1",
+    "temporal_ou",
+    "temporal_rw1",
+    "temporal_rw2",
+]

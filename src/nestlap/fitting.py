@@ -74,7 +74,9 @@ def fit(
     """
     terms = {"temporal": temporal, "spatial": spatial, "latent": latent}
     rows = {"trials": trials, "weights": weights, "zero_inflation": zero_inflation}
-    return fit_in_scope(callers_scope(), formula, data, family, **terms, **rows, priors=priors, mode=mode, control=control)
+    return fit_in_scope(
+        callers_scope(), formula, data, family, **terms, **rows, priors=priors, mode=mode, control=control
+    )
 
 
 def callers_scope() -> Mapping[str, Any]:
@@ -84,7 +86,14 @@ def callers_scope() -> Mapping[str, Any]:
 
 
 def fit_in_scope(
-    scope: Mapping[str, Any], formula: str, data: Any, family: Any = "gaussian", *, mode: str = "auto", control: Control | None = None, **options: Any
+    scope: Mapping[str, Any],
+    formula: str,
+    data: Any,
+    family: Any = "gaussian",
+    *,
+    mode: str = "auto",
+    control: Control | None = None,
+    **options: Any,
 ) -> Fit:
     """`fit`, with the formula's functions and term options looked up in `scope`."""
     if mode not in _MODES:
@@ -113,11 +122,15 @@ def _solve(model: Model, mode: str, control: Control, workers: Workers) -> tuple
         assembly = assemble(model, control.solver, mode == "ml")
         workers.expect(assembly.problem.structure.flops)
         found = search(assembly.problem, parameters, workers)
-        finer = [term.refined(found.values[own]) for term, own in zip(model.terms, assembly.problem.values[1:], strict=True)]
+        finer = [
+            term.refined(found.values[own]) for term, own in zip(model.terms, assembly.problem.values[1:], strict=True)
+        ]
         if not any(finer) or refinement == _MOST_REFINEMENTS:
             break
         model = model.with_specs(tuple(new or old for new, old in zip(finer, model.specs, strict=True)))
-        parameters = tuple(replace(each, start=start) for each, start in zip(model.parameters, found.values, strict=True))
+        parameters = tuple(
+            replace(each, start=start) for each, start in zip(model.parameters, found.values, strict=True)
+        )
     if isinstance(found, MaximumLikelihood):
         return model, assembly, found.posterior()
     return model, assembly, found.posterior(mode, assembly.groupings, control.tolerance)

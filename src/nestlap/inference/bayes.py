@@ -72,7 +72,9 @@ class Bayes:
             try:
                 return self._integrated(*self._chosen(groupings, forced=mode == "ep"), tolerance)
             except (Unsettled, NotPositiveDefinite, np.linalg.LinAlgError):
-                reason = "Expectation propagation did not settle on this likelihood, so the fit fell back on nested Laplace."
+                reason = (
+                    "Expectation propagation did not settle on this likelihood, so the fit fell back on nested Laplace."
+                )
         return self._integrated(LAPLACE, objective, start, reason, tolerance)
 
     def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> tuple[Method, Objective, Point, str]:
@@ -88,9 +90,16 @@ class Bayes:
         for (method, _), point in zip(methods[:-1], points, strict=False):
             pull = best.gradient - point.gradient
             errors.append(error := discrepancy(point.state, best.state, float(np.sqrt(pull @ covariance @ pull))))
-            if not forced and error.sds < 0.03 and error.means < 0.1 + 0.4 * narrow and error.hyperparameters < 0.1 + 1.4 * narrow:
+            if (
+                not forced
+                and error.sds < 0.03
+                and error.means < 0.1 + 0.4 * narrow
+                and error.hyperparameters < 0.1 + 1.4 * narrow
+            ):
                 objective, start = _carrying(self._objective(method), _light(point), _light(best))
-                reason = f"Laplace was off by {errors[0]}, so {method.description} was used, with its small error carried."
+                reason = (
+                    f"Laplace was off by {errors[0]}, so {method.description} was used, with its small error carried."
+                )
                 return method, objective, start, reason
         method = methods[-1][0]
         reason = f"Laplace was off by {errors[0]}, {'and' if forced else 'so'} {method.description} was {'asked for' if forced else 'used'}."
@@ -99,11 +108,15 @@ class Bayes:
     def _evaluate(self, method: Method) -> Callable:
         return partial(self.workers.map, work=self.problem.work + method.extra_work)
 
-    def _integrated(self, method: Method, objective: Objective, start: Point, reason: str, tolerance: float) -> Posterior:
+    def _integrated(
+        self, method: Method, objective: Objective, start: Point, reason: str, tolerance: float
+    ) -> Posterior:
         converged = self.converged
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
-            integral = integrate(objective, self._evaluate(method), mode, curvature, method.noise, tolerance + method.noise)
+            integral = integrate(
+                objective, self._evaluate(method), mode, curvature, method.noise, tolerance + method.noise
+            )
             converged = found and (converged or method is not LAPLACE)
         else:
             integral = _single(start, np.zeros((1, 0)), start.height)

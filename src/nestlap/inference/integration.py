@@ -24,7 +24,9 @@ class Integral(NamedTuple):
     sample: Sample
 
 
-def _visit(objective: Objective, evaluate: Evaluate, known: Sequence[Point], frame: Frame, wanted: Floats) -> list[Point]:
+def _visit(
+    objective: Objective, evaluate: Evaluate, known: Sequence[Point], frame: Frame, wanted: Floats
+) -> list[Point]:
     """The objective at rows of z, each started from the nearest known point, and moved towards it if it fails."""
     standard = frame.standard(np.array([point.z for point in known]))
 
@@ -47,7 +49,9 @@ def gaussian_frame(z: Floats, curvature: Floats) -> Frame:
     return Frame(z, np.linalg.cholesky(np.linalg.inv(curvature)))
 
 
-def star(objective: Objective, evaluate: Evaluate, mode: Point, curvature: Floats, radius: float) -> tuple[list[Point], Floats]:
+def star(
+    objective: Objective, evaluate: Evaluate, mode: Point, curvature: Floats, radius: float
+) -> tuple[list[Point], Floats]:
     """The mode and a point each way along every axis, with the curvature that their gradients show."""
     frame = gaussian_frame(mode.z, curvature)
     steps = radius * np.vstack([frame.root.T, -frame.root.T])
@@ -92,7 +96,9 @@ def _weights(w: Floats, sample: Sample, frame: Frame) -> Floats:
     return weights
 
 
-def integrate(objective: Objective, evaluate: Evaluate, mode: Point, curvature: Floats, noise: float, tolerance: float) -> Integral:
+def integrate(
+    objective: Objective, evaluate: Evaluate, mode: Point, curvature: Floats, noise: float, tolerance: float
+) -> Integral:
     """Explore a log posterior from near its mode.
 
     The design starts as a star. Unless a quadratic fits that, batches are added where the surrogate

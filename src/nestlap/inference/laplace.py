@@ -167,5 +167,7 @@ def average_information(approximation: Approximation) -> Floats:
     if working.size:
         weighted = curvature[:, None] * working
         projected = problem.design.transpose_times(weighted)
-        information[latent, latent] = 0.5 * (working.T @ weighted - projected.T @ approximation.covariance.solve(projected))
+        information[latent, latent] = 0.5 * (
+            working.T @ weighted - projected.T @ approximation.covariance.solve(projected)
+        )
     return information

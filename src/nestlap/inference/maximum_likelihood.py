@@ -38,7 +38,9 @@ class MaximumLikelihood:
         self._ascend(first, self._information)
 
     def _ascend(self, start: Point, curvature: object) -> None:
-        self.optimum, self.curvature, self.converged = maximise(self._objective, start, curvature, _AT_THE_OPTIMUM, 1e-7, self.hyper)
+        self.optimum, self.curvature, self.converged = maximise(
+            self._objective, start, curvature, _AT_THE_OPTIMUM, 1e-7, self.hyper
+        )
         self.values = self.optimum.state.prior.values
 
     def _objective(self, z: Floats, near: Point | None) -> Point:
@@ -122,9 +124,13 @@ class MaximumLikelihood:
     def _escaped(self, directions: Floats, curvatures: Floats) -> bool:
         """Climb on if the true Hessian shows that the search stopped early, or at a fold that is a saddle."""
         slopes = self.optimum.gradient @ directions
-        if not len(slopes) or (curvatures[0] > -0.01 and (slopes**2 / np.maximum(curvatures, 0.01)).sum() < 100 * _AT_THE_OPTIMUM):
+        if not len(slopes) or (
+            curvatures[0] > -0.01 and (slopes**2 / np.maximum(curvatures, 0.01)).sum() < 100 * _AT_THE_OPTIMUM
+        ):
             return False
-        step = directions @ (slopes / np.maximum(np.abs(curvatures), 0.01) + np.copysign(0.5, slopes) * (curvatures < -0.01))
+        step = directions @ (
+            slopes / np.maximum(np.abs(curvatures), 0.01) + np.copysign(0.5, slopes) * (curvatures < -0.01)
+        )
         for share in (1.0, 0.2, 0.04):
             there = attempt(self._objective, self.optimum.z + share * step, self.optimum)
             if there is not None and there.height > self.optimum.height + 1e-5:

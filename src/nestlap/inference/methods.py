@@ -27,14 +27,20 @@ class Method(NamedTuple):
     extra_work: float = 0.0
 
 
-LAPLACE = Method("nested_laplace", "nested Laplace", lambda prior, near, stale: laplace(prior, near.centre, stale), 0.002)
+LAPLACE = Method(
+    "nested_laplace", "nested Laplace", lambda prior, near, stale: laplace(prior, near.centre, stale), 0.002
+)
 
 
 def refinements(found: Approximation, groupings: Sequence[Ints | None]) -> list[tuple[Method, Approximation]]:
     """The methods beyond Laplace's that apply to a model, each with its answer at the same hyperparameters."""
     problem, propagated = found.prior.problem, propagate(found.prior, found.sites)
     plain = Method(
-        "ep", "expectation propagation", lambda prior, near, _: propagate(prior, near.resume).approximation, 0.01, 4 * problem.work
+        "ep",
+        "expectation propagation",
+        lambda prior, near, _: propagate(prior, near.resume).approximation,
+        0.01,
+        4 * problem.work,
     )
     subjects = SubjectCorrector(problem, groupings, propagated.gaussian.eta)
     separation = SeparationCorrector(propagated)
@@ -84,4 +90,6 @@ def discrepancy(rough: Approximation, fine: Approximation, hyperparameters: floa
 
     sd, moved = np.sqrt(variances(fine)), fine.mean - rough.mean
     means = worst(np.concatenate([moved[problem.fixed], problem.design @ moved]) / sd)
-    return Discrepancy(hyperparameters, means, worst(np.sqrt(variances(rough)) / sd - 1), abs(fine.log_evidence - rough.log_evidence))
+    return Discrepancy(
+        hyperparameters, means, worst(np.sqrt(variances(rough)) / sd - 1), abs(fine.log_evidence - rough.log_evidence)
+    )

@@ -33,7 +33,9 @@ class Mixture:
         problem, posterior = self.problem, self.posterior
         if not problem.likelihood.quadratic:
             return Sites(posterior.site_linear[point], posterior.site_curvature[point])
-        _, slope, second = problem.likelihood.derivatives(problem.offset, posterior.values[point, problem.family_values], 2)
+        _, slope, second = problem.likelihood.derivatives(
+            problem.offset, posterior.values[point, problem.family_values], 2
+        )
         return Sites.through(problem.offset, slope, -second)
 
     def joint(self, point: int) -> Covariance:
@@ -41,7 +43,10 @@ class Mixture:
         if point in self._kept:
             return self._kept[point]
         covariance = self.prior(point).covariance(self.sites(point).curvature)
-        if point == self.posterior.typical or len(self.posterior.weights) * self.problem.structure.entries < _KEPT_ENTRIES:
+        if (
+            point == self.posterior.typical
+            or len(self.posterior.weights) * self.problem.structure.entries < _KEPT_ENTRIES
+        ):
             self._kept[point] = covariance
         return covariance
 
@@ -78,7 +83,9 @@ class Mixture:
         """Σ γ cov(z, η)³ for a few combinations z of the nodes, given as columns, at the typical point."""
         third = np.zeros(combinations.shape[1])
         for first in range(0, len(third) if self.posterior.skew.size else 0, 16):
-            with_sites = self.problem.design @ self.joint(self.posterior.typical).solve(combinations[:, first : first + 16])
+            with_sites = self.problem.design @ self.joint(self.posterior.typical).solve(
+                combinations[:, first : first + 16]
+            )
             third[first : first + 16] = self.posterior.skew @ (with_sites * with_sites * with_sites)
         return third
 

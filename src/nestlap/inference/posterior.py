@@ -27,7 +27,9 @@ class Component(NamedTuple):
         problem = found.prior.problem
         sites = Sites(np.zeros(0), np.zeros(0)) if problem.likelihood.quadratic else found.sites
         fixed_covariance = found.covariance.columns(problem.fixed)[problem.fixed]
-        return cls(found.prior.values, found.centre, found.mean, sites, found.resume or sites, found.skew, fixed_covariance)
+        return cls(
+            found.prior.values, found.centre, found.mean, sites, found.resume or sites, found.skew, fixed_covariance
+        )
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,9 @@ class Problem:
         self.multiplicity = np.where(self.rows == self.columns, 1.0, 2.0)
 
     def _joined(self, indices: Sequence[Ints]) -> Ints:
-        shifted = [np.asarray(part, dtype=np.intp) + nodes.start for part, nodes in zip(indices, self.nodes, strict=True)]
+        shifted = [
+            np.asarray(part, dtype=np.intp) + nodes.start for part, nodes in zip(indices, self.nodes, strict=True)
+        ]
         return np.concatenate(shifted)
 
     def _orthonormal_constraints(self) -> Floats:

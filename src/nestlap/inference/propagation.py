@@ -89,5 +89,7 @@ def propagate(prior: Prior, sites: Sites, tolerance: float = 1e-3) -> Propagated
     # The evidence is stationary in the sites, so its gradient has no implicit term.
     score = prior.score(prior.covariances(here.covariance), here.centre, shift)
     gradient, skew = np.concatenate([score, moments.score.sum(axis=1)]), moments.third / here.sd**3
-    found = Approximation(prior, log_evidence, gradient, here.centre, here.centre + shift, here.sites, here.covariance, skew)
+    found = Approximation(
+        prior, log_evidence, gradient, here.centre, here.centre + shift, here.sites, here.covariance, skew
+    )
     return Propagated(found, here, moments)

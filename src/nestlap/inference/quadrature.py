@@ -56,7 +56,13 @@ class Tilted(NamedTuple):
 
 
 def tilted(
-    likelihood: Likelihood, values: Floats, mean: Floats, sd: Floats, slope: Floats, curvature: Floats, score: bool = False
+    likelihood: Likelihood,
+    values: Floats,
+    mean: Floats,
+    sd: Floats,
+    slope: Floats,
+    curvature: Floats,
+    score: bool = False,
 ) -> Tilted:
     """Integrate exp(ℓ(η) − slope · δ + curvature · δ² / 2) against N(mean, sd²), where δ = η − mean."""
     spread, share = sd / likelihood.width(values), curvature * sd**2

@@ -36,7 +36,9 @@ class Chart:
 
     def slopes(self, z: Floats) -> Floats:
         """The derivative of each free value by its own coordinate."""
-        return np.array([(each.value(at + 1e-5) - each.value(at - 1e-5)) / 2e-5 for each, at in zip(self.maps, z, strict=True)])
+        return np.array(
+            [(each.value(at + 1e-5) - each.value(at - 1e-5)) / 2e-5 for each, at in zip(self.maps, z, strict=True)]
+        )
 
     def information(self, z: Floats, by_values: Floats) -> Floats:
         """An information matrix for all the values, carried over to z."""

@@ -55,7 +55,12 @@ def _correct(line: Floats, propagated: Propagated, change: Correction) -> None:
     delta, repeated = np.outer(z, loading), np.tile(np.arange(len(rows)), len(z))
     slopes = slope - curvature * delta
     given = tilted(
-        problem.likelihood.take(rows[repeated]), values, (here.eta[rows] + delta).ravel(), sd[repeated], slopes.ravel(), curvature[repeated]
+        problem.likelihood.take(rows[repeated]),
+        values,
+        (here.eta[rows] + delta).ravel(),
+        sd[repeated],
+        slopes.ravel(),
+        curvature[repeated],
     )
     log_ratio = given.log_mass.reshape(delta.shape) - 0.5 * (slope + slopes) * delta - propagated.tilted.log_mass[rows]
     log_density = log_ratio.sum(axis=1) - 0.5 * z**2

@@ -21,7 +21,9 @@ def _table() -> Floats:
     sd = 1 / np.sqrt(1 + mean**2)
     delta = mean * sd * np.sqrt(np.pi / 2)
     scores, table = np.linspace(-_REACH, _REACH, _POINTS), []
-    for edge, shape, centre, scale in zip(np.sqrt(1 - delta**2), delta / np.sqrt(1 - delta**2), mean * sd, sd, strict=True):
+    for edge, shape, centre, scale in zip(
+        np.sqrt(1 - delta**2), delta / np.sqrt(1 - delta**2), mean * sd, sd, strict=True
+    ):
         t = edge * np.sinh(np.linspace(-np.arcsinh(9.0), np.arcsinh(9.0 / edge), 2001))
         middle = 0.5 * (t[1:] + t[:-1])
         mass = np.exp(-0.5 * middle**2) * special.ndtr(shape * middle) * np.diff(t)
@@ -65,7 +67,9 @@ def bend(scores: Floats, skew: Floats) -> Floats:
 
 
 @kernel
-def _quantiles(table: Floats, shapes: Floats, weights: Floats, means: Floats, sds: Floats, score: float, out: Floats) -> None:
+def _quantiles(
+    table: Floats, shapes: Floats, weights: Floats, means: Floats, sds: Floats, score: float, out: Floats
+) -> None:
     """Newton's method on the mixture's distribution function, kept within the components' own quantiles."""
     probability, scores = 0.5 * math.erfc(-score / math.sqrt(2.0)), np.empty(len(weights))
     for i in range(len(out)):

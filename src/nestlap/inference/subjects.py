@@ -113,7 +113,9 @@ def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) ->
     node_items, node_starts, k = _members(owners, count, np.arange(problem.size, dtype=float))
     order = np.lexsort((np.bincount(subjects, eta), m, k))
     order = order[((m > 1) & (m <= _MOST_ROWS) & (k > 0) & (k <= _MOST_NODES))[order]]
-    places = sparse.csr_array((np.arange(1.0, len(problem.rows) + 1), (problem.rows, problem.columns)), shape=(problem.size,) * 2)
+    places = sparse.csr_array(
+        (np.arange(1.0, len(problem.rows) + 1), (problem.rows, problem.columns)), shape=(problem.size,) * 2
+    )
     affordable = 2 ** int(np.clip(np.log2(4e6 / max(m[order].sum(), 1)), 6, 11))
     rng, first = np.random.default_rng(0), 0
     while first < len(order):
@@ -225,7 +227,9 @@ def _correct(batch: _Batch, propagated: Propagated, entries: Floats, slopes: Flo
     between = to_rows @ implied @ to_rows.mT
     _diagonal(between)[...] += shared
     cubes = between * between * between
-    d_skew = _ridge_solve(cubes, third - (cubes @ (propagated.approximation.skew[rows] * (rows >= 0))[..., None])[..., 0], scale)
+    d_skew = _ridge_solve(
+        cubes, third - (cubes @ (propagated.approximation.skew[rows] * (rows >= 0))[..., None])[..., 0], scale
+    )
 
     used, own, listed = rows[active], batch.nodes >= 0, batch.places >= 0
     change.log_mass += (peak + np.log(mass)).sum() - propagated.tilted.log_mass[used].sum()
@@ -236,4 +240,6 @@ def _correct(batch: _Batch, propagated: Propagated, entries: Floats, slopes: Flo
     change.covariances[batch.places[listed]] += (to_nodes @ (covariance - implied) @ to_nodes.mT)[listed]
     if len(values):
         for i, score in enumerate(batch.likelihood.parameter_derivatives(eta, values, 0)[0]):
-            change.family_score[i] += expected(score.reshape(delta.shape))[active].sum() - propagated.tilted.score[i, used].sum()
+            change.family_score[i] += (
+                expected(score.reshape(delta.shape))[active].sum() - propagated.tilted.score[i, used].sum()
+            )

@@ -64,7 +64,9 @@ class Surrogate:
         covariance = np.block([[near, across], [across.T, between.reshape(count * dimension, -1)]])
         # Errors in the heights, relative to a kriged function of size about 1/2.
         error = (2 * noise / self.cushion) ** 2
-        covariance[np.diag_indices_from(covariance)] += np.repeat([error, error * self.reach**2 * 4], [count, count * dimension])
+        covariance[np.diag_indices_from(covariance)] += np.repeat(
+            [error, error * self.reach**2 * 4], [count, count * dimension]
+        )
         self.lower = linalg.cholesky(covariance, lower=True, overwrite_a=True, check_finite=False)
         solved = linalg.cho_solve((self.lower, True), np.append(np.log(fall / gaussian), slopes), check_finite=False)
         self.by_height, self.by_slope = solved[:count], solved[count:].reshape(count, dimension)

@@ -34,7 +34,9 @@ class _BlasLimit:
         """Take the hold, and return the number of threads that BLAS was allowed outside it."""
         with self.lock:
             if not self.holders:
-                self.outside = min((library.num_threads for library in _blas().lib_controllers), default=os.cpu_count() or 1)
+                self.outside = min(
+                    (library.num_threads for library in _blas().lib_controllers), default=os.cpu_count() or 1
+                )
                 self.limiter = _blas().limit(limits=1)
             self.holders += 1
             return self.outside

@@ -63,10 +63,17 @@ class Result:
         marginals = self._solution.coefficients()
         if not (exponentiate and self.n_fixed):
             return table(mean_columns(marginals, level), self._names)
-        return table(transformed_columns(marginals, lambda beta: np.exp(np.minimum(beta, 700.0)), level)[:4], self._names)
+        return table(
+            transformed_columns(marginals, lambda beta: np.exp(np.minimum(beta, 700.0)), level)[:4], self._names
+        )
 
     def predict(
-        self, newdata: Any = None, type: str = "link", effects: Effects = None, interval: str = "credible", level: float = 0.95
+        self,
+        newdata: Any = None,
+        type: str = "link",
+        effects: Effects = None,
+        interval: str = "credible",
+        level: float = 0.95,
     ) -> pd.DataFrame:
         """Predict each row, with no refit.
 

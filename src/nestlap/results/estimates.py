@@ -67,7 +67,9 @@ def effect_table(solution: LatentSolution, name: str, level: float) -> pd.DataFr
         labels, predictor = effect_predictor(solution, term)
         own = table(mean_columns(predictor.marginals(), level), labels)
         if len(listed[name]) > 1 and labels.names[-1] != "coefficient":
-            own = own.set_index(pd.Index(solution.model.terms[term].columns * len(own), name="coefficient"), append=True)
+            own = own.set_index(
+                pd.Index(solution.model.terms[term].columns * len(own), name="coefficient"), append=True
+            )
         tables.append(own)
     return pd.concat(tables) if len(tables) > 1 else tables[0]
 

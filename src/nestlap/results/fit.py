@@ -22,6 +22,8 @@ class Fit(Result):
         The share of the posterior at each point of the hyperparameters' design.
     log_marginal : ndarray
         Each point's part of the evidence, so that ``logsumexp(log_marginal)`` is `logLik`.
+    n_params : int
+        The number of coefficients and free hyperparameters.
     """
 
     _solution: LatentSolution
@@ -30,6 +32,9 @@ class Fit(Result):
         super().__init__(solution)
         self.weights = solution.weights.copy()
         self.log_marginal = self.logLik() + np.log(self.weights)
+        model = solution.model
+        free = sum(each.fixed is None for each in model.parameters)
+        self.n_params = model.fixed.size + free + sum(len(term.maximised) for term in model.terms)
 
     @cached_property
     def theta(self) -> pd.DataFrame:

@@ -66,7 +66,9 @@ class LatentSolution(Solution):
             first += len(part.parameters)
         return report
 
-    def predictor(self, frame: pd.DataFrame, fixed: Sequence[Matrix], offset: Floats, terms: Sequence[int]) -> "Combination":
+    def predictor(
+        self, frame: pd.DataFrame, fixed: Sequence[Matrix], offset: Floats, terms: Sequence[int]
+    ) -> "Combination":
         return Combination(self, offset, fixed, {i: self.model.terms[i].extend(frame) for i in terms})
 
     def fitted(self) -> "Combination":
@@ -83,7 +85,9 @@ def at_nodes(design: Matrix) -> Placement:
 class Combination(Predictor):
     """offset + fixed @ β + each placed term. An empty `fixed` leaves the fixed effects out."""
 
-    def __init__(self, solution: LatentSolution, offset: Floats, fixed: Sequence[Matrix], placements: Mapping[int, Placement]) -> None:
+    def __init__(
+        self, solution: LatentSolution, offset: Floats, fixed: Sequence[Matrix], placements: Mapping[int, Placement]
+    ) -> None:
         self.solution, self.mixture, self.offset, self.placements = solution, solution.mixture, offset, placements
         self.absent = [sparse.csr_array((len(offset), block.size)) for block in self.mixture.problem.blocks]
         self.fixed = list(fixed) or self.absent[:1]
@@ -113,11 +117,16 @@ class Combination(Predictor):
                 return task(point)
 
             work = self.mixture.problem.work + 100.0 * len(self.offset)
-            return [np.array(part) for part in zip(*workers.map(counted, range(len(self.solution.weights)), work), strict=True)]
+            return [
+                np.array(part)
+                for part in zip(*workers.map(counted, range(len(self.solution.weights)), work), strict=True)
+            ]
 
     def marginals(self) -> Marginals:
         means, variances = self._over_points(self.moments)
-        return Marginals(self.solution.weights, means, variances, self._skew(variances[self.solution.posterior.typical]))
+        return Marginals(
+            self.solution.weights, means, variances, self._skew(variances[self.solution.posterior.typical])
+        )
 
     def _skew(self, variances: Floats) -> Floats:
         return skewness(self.mixture.third_cumulants(self.at(self.solution.posterior.typical)[0]), variances)

@@ -62,7 +62,9 @@ class Request:
         self.noisy, self.on_response = interval == "prediction", type == "response"
         self.linear = isinstance(model.family.link, Identity)
         if self.noisy and not (self.on_response or self.linear):
-            raise ModelError(f"A new {model.family.name} observation has no link scale. Pass type='response' with interval='prediction'.")
+            raise ModelError(
+                f"A new {model.family.name} observation has no link scale. Pass type='response' with interval='prediction'."
+            )
         self.solution, self.placed = solution, model.place(newdata)
         columns = None if newdata is None else as_frame(newdata).columns
         self.terms = _chosen_terms(solution, columns, effects, self.on_response)
@@ -112,7 +114,13 @@ def _columns(request: Request, rows: Ints, level: float) -> Floats:
     if request.noisy:
         if spreads is not None:
             eta = _widened(eta, spreads)
-            columns[1] = eta.sd if request.linear else transformed_columns(link_of_mean(eta, likelihood, values, None), likelihood.family.link.inverse, level)[1]
+            columns[1] = (
+                eta.sd
+                if request.linear
+                else transformed_columns(
+                    link_of_mean(eta, likelihood, values, None), likelihood.family.link.inverse, level
+                )[1]
+            )
         columns *= likelihood.observations.trials
         columns[1:4] = predictive_columns(eta, likelihood, values, columns[0], columns[1], level)
     return columns
@@ -160,12 +168,23 @@ def predict_draws(request: Request, count: int, rng: np.random.Generator) -> Flo
     return result
 
 
-def contrast(solution: Solution, a: Any, b: Any, type: str, effects: Effects, interval: str, level: float, rng: np.random.Generator) -> pd.DataFrame:
+def contrast(
+    solution: Solution,
+    a: Any,
+    b: Any,
+    type: str,
+    effects: Effects,
+    interval: str,
+    level: float,
+    rng: np.random.Generator,
+) -> pd.DataFrame:
     """The average prediction over one frame less that over another."""
     tails(level)
     frames = as_frame(a), as_frame(b)
     if unshared := (set(frames[0].columns) ^ set(frames[1].columns)) & set(solution.model.columns):
-        raise ModelError(f"Only one of the two frames has the columns {show(sorted(unshared))}. Give both the same columns.")
+        raise ModelError(
+            f"Only one of the two frames has the columns {show(sorted(unshared))}. Give both the same columns."
+        )
     request = Request(solution, pd.concat(frames, ignore_index=True), type, effects, interval)
     second = request.rows >= len(frames[0])
     if second.all() or not second.any():
@@ -175,7 +194,9 @@ def contrast(solution: Solution, a: Any, b: Any, type: str, effects: Effects, in
         with solution.workers("Contrasting"):
             return table(mean_columns(request.predictor(request.rows).weighted_sum(shares, rng), level), ["contrast"])
     size = max(2**25 // len(request.placed.index), 20)
-    batches = (predict_draws(request, min(size, _CONTRAST_DRAWS - first), rng) for first in range(0, _CONTRAST_DRAWS, size))
+    batches = (
+        predict_draws(request, min(size, _CONTRAST_DRAWS - first), rng) for first in range(0, _CONTRAST_DRAWS, size)
+    )
     differences = np.concatenate([draws[:, request.rows] @ shares for draws in batches])
     columns = median_columns(differences[:, None], level)
     if not request.on_response:

@@ -64,15 +64,21 @@ def predictive_columns(eta: Marginals, rows: Rows, values: Floats, centre: Float
         one = one.at(replace(one.observations, y=np.ones(1), weights=np.ones(1)))
         variances = eta.variances - 1 / np.array([one.derivatives(np.zeros(1), each, 2)[2] for each in values])
         noisy = replace(eta, variances=variances)
-        return np.array([total, *(rows.family.link.inverse(noisy.quantile(probability)) for probability in tails(level))])
+        return np.array(
+            [total, *(rows.family.link.inverse(noisy.quantile(probability)) for probability in tails(level))]
+        )
     typical = int(eta.weights.argmax())
     width = _noise_on_link_scale(rows, eta.mean + eta.sd, values[typical])
 
     def cdf(y: Floats, some: Ints) -> Floats:
         part, own = rows.take(some), eta.take(some)
-        return own.expectation(lambda at, within, point: part.take(within).cdf(y[within], at, values[point]), width[some])
+        return own.expectation(
+            lambda at, within, point: part.take(within).cdf(y[within], at, values[point]), width[some]
+        )
 
-    step = np.minimum(total, 10 * (np.abs(centre) + np.sqrt(rows.variance(eta.mean, values[typical]).clip(max=1e6)) + eta.sd))
+    step = np.minimum(
+        total, 10 * (np.abs(centre) + np.sqrt(rows.variance(eta.mean, values[typical]).clip(max=1e6)) + eta.sd)
+    )
     return np.array([total, *(_quantile(cdf, probability, centre, step, rows) for probability in tails(level))])
 
 
@@ -83,7 +89,9 @@ def _noise_on_link_scale(rows: Rows, eta: Floats, values: Floats) -> Floats:
     return np.clip(np.sqrt(rows.variance(eta, values)) / np.maximum(slope, 1e-100), 1e-9, rows.width(values))
 
 
-def _quantile(cdf: Callable[[Floats, Ints], Floats], probability: float, guess: Floats, step: Floats, rows: Rows) -> Floats:
+def _quantile(
+    cdf: Callable[[Floats, Ints], Floats], probability: float, guess: Floats, step: Floats, rows: Rows
+) -> Floats:
     """The least response whose distribution function reaches a probability: step outwards to a bracket, then close it."""
     whole, (least, most) = rows.family.discrete, rows.family.support
     # The bracket starts at the support: the distribution function is below the probability at `low`, and reaches it at `high`.
@@ -98,11 +106,17 @@ def _quantile(cdf: Callable[[Floats, Ints], Floats], probability: float, guess: 
         some = np.flatnonzero(~closed & np.isfinite(y))
         if not some.size:
             break
-        y = np.where((y > low) & (y < high), y, 0.5 * (np.maximum(low, -1e300) + np.minimum(high, np.maximum(low, guess) + 4 * step)))
+        y = np.where(
+            (y > low) & (y < high),
+            y,
+            0.5 * (np.maximum(low, -1e300) + np.minimum(high, np.maximum(low, guess) + 4 * step)),
+        )
         y = np.clip(np.floor(y), low + 1, high - 1) if whole else y
         reached = cdf(y[some], some) >= probability
         high[some[reached]], low[some[~reached]] = y[some[reached]], y[some[~reached]]
         wide = high - low > 4 * step
         step[some] *= np.where(wide[some], 2.0, 1.0)
-        y[some] = np.where(wide[some], y[some] + np.where(reached, -0.5, 0.5) * step[some], 0.5 * (low[some] + high[some]))
+        y[some] = np.where(
+            wide[some], y[some] + np.where(reached, -0.5, 0.5) * step[some], 0.5 * (low[some] + high[some])
+        )
     return high

@@ -79,7 +79,9 @@ class Solution(ABC):
         """Their covariance."""
 
     @abstractmethod
-    def predictor(self, frame: pd.DataFrame, fixed: Sequence[Matrix], offset: Floats, terms: Sequence[int]) -> Predictor:
+    def predictor(
+        self, frame: pd.DataFrame, fixed: Sequence[Matrix], offset: Floats, terms: Sequence[int]
+    ) -> Predictor:
         """The predictor of complete rows, from their fixed design, their offset and the listed latent terms."""
 
     def fitted(self) -> Predictor:

@@ -35,7 +35,9 @@ def median_columns(draws: Floats, level: float, weights: Floats | None = None) -
     columns = np.empty((4, draws.shape[1]))
     for i, column in enumerate(draws.T):
         order = np.argsort(column)
-        columns[[0, 2, 3], i] = np.interp([0.5, *tails(level)], np.cumsum(weights[order]) - 0.5 * weights[order], column[order])
+        columns[[0, 2, 3], i] = np.interp(
+            [0.5, *tails(level)], np.cumsum(weights[order]) - 0.5 * weights[order], column[order]
+        )
         deviations = column - columns[0, i]
         columns[1, i] = np.sqrt(weights @ (deviations - weights @ deviations) ** 2)
     return columns

@@ -1,0 +1,113 @@
+"""The two passes over a design's rows: AᵀWA into the panels, and diag(A Σ Aᵀ) out of them."""
+
+import numpy as np
+
+from nestlap import limits
+from nestlap.arrays import Floats, Ints
+from nestlap.compiled import kernel
+from nestlap.linalg.design import Design
+from nestlap.linalg.layout import Layout, position
+
+_NARROW = 6  # border columns up to which the fused loop is quicker than BLAS
+
+
+@kernel
+def _pair_positions(starts: Ints, rows: Ints, owners: Ints, pointers: Ints, nodes: Ints, out: Ints) -> None:
+    pair = 0
+    for row in range(len(pointers) - 1):
+        for a in range(pointers[row], pointers[row + 1]):
+            for b in range(pointers[row], a + 1):
+                out[pair] = position(starts, rows, owners, np.int64(nodes[a]), np.int64(nodes[b]))
+                pair += 1
+
+
+@kernel
+def _pass(
+    pointers: Ints,
+    edges: Ints,
+    entries: Floats,
+    pairs: Ints,
+    dense: Floats,
+    corner: Floats,
+    panels: Floats,
+    by_row: Floats,
+    reading: bool,
+) -> None:
+    """Add the rows' outer products, weighted by `by_row`, to the panels and the corner, or read their forms into it."""
+    pair, one, width = np.uint64(0), np.uint64(1), np.uint64(dense.shape[1])
+    for row in range(np.uint64(len(by_row))):
+        first, weight, total = np.uint64(pointers[row]), by_row[row], 0.0
+        for a in range(first, np.uint64(pointers[row + one])):
+            edge = np.uint64(edges[a])
+            if reading:
+                across = 0.0
+                for b in range(first, a):
+                    across += panels[pairs[pair + b - first]] * entries[b]
+                for k in range(width):
+                    across += panels[edge + k] * dense[row, k]
+                total += entries[a] * (2 * across + entries[a] * panels[pairs[pair + a - first]])
+            else:
+                scaled = weight * entries[a]
+                for b in range(first, a + one):
+                    panels[pairs[pair + b - first]] += scaled * entries[b]
+                for k in range(width):
+                    panels[edge + k] += scaled * dense[row, k]
+            pair += a + one - first
+        for j in range(np.uint64(len(corner))):
+            for k in range(j + one):
+                if reading:
+                    total += corner[j, k] * dense[row, j] * dense[row, k]
+                else:
+                    corner[j, k] += weight * dense[row, j] * dense[row, k]
+        if reading:
+            by_row[row] = total
+
+
+class Gram:
+    """Where the products within each row of a design lie among the panels.
+
+    Only pairs of sparse entries are listed. The border ends every panel's column, so one offset a
+    node finds all its products with the border.
+    """
+
+    def __init__(self, design: Design, layout: Layout, ranks: Ints, corner: Ints) -> None:
+        starts, _, owners = layout
+        self.dense, self.corner, self.entries = design.dense, corner, int(starts[-1, 2])
+        pointers, nodes, lengths = (
+            design.sparse.indptr.astype(np.int32),
+            ranks[design.sparse.indices],
+            np.diff(design.sparse.indptr),
+        )
+        count = int(lengths @ (lengths + 1.0)) // 2
+        limits.require_memory(4.0 * count, "The pairs of latent nodes in each row", "Use fewer latent terms.")
+        pairs = np.empty(count, dtype=np.uint32)
+        _pair_positions(*layout, pointers, nodes, pairs)
+        ends = starts[owners, 2] + (np.arange(1, len(owners) + 1) - starts[owners, 0]) * np.diff(starts[:, 1])[owners]
+        self.rows = pointers, (ends - len(corner)).astype(np.uint32)[nodes], design.sparse.data, pairs, design.dense
+        self.narrow, self.lower = len(corner) <= _NARROW, np.tri(len(corner), dtype=bool)
+
+    def assemble(self, weights: Floats) -> Floats:
+        """AᵀWA in a new array of panels."""
+        panels, corner = np.zeros(self.entries), np.zeros(self.corner.shape if self.narrow else (0, 0))
+        _pass(*self.rows, corner, panels, np.require(weights, float, "CW"), False)
+        if not self.narrow:
+            corner = sum(self.dense[part].T @ (self.dense[part] * weights[part, None]) for part in self._parts())
+        panels[self.corner[self.lower]] = corner[self.lower]
+        return panels
+
+    def variances(self, inverse: Floats) -> Floats:
+        """diag(A Σ Aᵀ), from the selected inverse."""
+        variances, corner = np.empty(len(self.dense)), inverse[self.corner]
+        _pass(
+            *self.rows,
+            corner * (2 - np.eye(len(corner))) if self.narrow else np.zeros((0, 0)),
+            inverse,
+            variances,
+            True,
+        )
+        for part in [] if self.narrow else self._parts():
+            variances[part] += np.einsum("ij,ij->i", self.dense[part] @ corner, self.dense[part])
+        return variances
+
+    def _parts(self) -> list[slice]:
+        return [slice(first, first + 2048) for first in range(0, len(self.dense), 2048)]

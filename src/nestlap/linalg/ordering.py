@@ -1,0 +1,161 @@
+"""The graph of a symmetric matrix, and an order of elimination that keeps its factor sparse."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from nestlap.arrays import Ints
+from nestlap.compiled import kernel
+
+_FLOPS_PER_EDGE = 2500  # a factor that costs less than this is not worth nested dissection
+
+
+class Graph(NamedTuple):
+    """Each node's neighbours."""
+
+    pointers: Ints
+    neighbours: Ints
+
+
+class Elimination(NamedTuple):
+    """An order, with each column's parent in the elimination tree and its count of entries, by place in the order."""
+
+    order: Ints
+    parents: Ints
+    counts: Ints
+
+    @property
+    def flops(self) -> float:
+        return float(np.square(self.counts, dtype=float).sum())
+
+
+def graph(size: int, rows: Ints, columns: Ints, design: sparse.csr_array) -> Graph:
+    """Join the listed pairs, and any two nodes that share a row of the design."""
+    ends = np.empty((len(rows), 2), dtype=np.int32)
+    ends[:, 0], ends[:, 1] = rows, columns
+    members = np.concatenate([design.indices, ends.ravel()], dtype=np.int32)
+    starts = np.concatenate([design.indptr, design.nnz + 2 * np.arange(1, len(rows) + 1)], dtype=np.int64)
+    cursors = np.concatenate([[0], np.bincount(members, minlength=size).cumsum()], dtype=np.int64)
+    sets, pointers = np.empty(len(members), dtype=np.int32), np.zeros(size + 1, dtype=np.int64)
+    _invert(starts, members, cursors.copy(), sets)
+    _neighbours(starts, members, cursors, sets, np.full(size, -1, dtype=np.int32), pointers, members[:0])
+    neighbours = np.empty(pointers[-1], dtype=np.int32)
+    _neighbours(starts, members, cursors, sets, np.full(size, -1, dtype=np.int32), pointers, neighbours)
+    return Graph(pointers, neighbours)
+
+
+@kernel
+def _invert(starts: Ints, members: Ints, cursors: Ints, sets: Ints) -> None:
+    for each in range(len(starts) - 1):
+        for place in range(starts[each], starts[each + 1]):
+            sets[cursors[members[place]]] = each
+            cursors[members[place]] += 1
+
+
+@kernel
+def _neighbours(starts: Ints, members: Ints, cursors: Ints, sets: Ints, seen: Ints, pointers: Ints, out: Ints) -> None:
+    """Count each node's neighbours, and list them if `out` has room."""
+    found = 0
+    for node in range(len(seen)):
+        seen[node] = node
+        for own in range(cursors[node], cursors[node + 1]):
+            for place in range(starts[sets[own]], starts[sets[own] + 1]):
+                if seen[members[place]] != node:
+                    seen[members[place]] = node
+                    if found < len(out):
+                        out[found] = members[place]
+                    found += 1
+        pointers[node + 1] = found
+
+
+@kernel
+def _tree(
+    pointers: Ints, neighbours: Ints, order: Ints, ranks: Ints, budget: float, parents: Ints, counts: Ints, seen: Ints
+) -> bool:
+    """Walk each row's subtree, which finds the tree and the counts together. Gives up past `budget` flops."""
+    for row in range(len(order)):
+        seen[row] = row
+        for place in range(pointers[order[row]], pointers[order[row] + 1]):
+            column = ranks[neighbours[place]]
+            while column < row and seen[column] != row:
+                seen[column] = row
+                counts[column] += 1
+                budget -= 2 * counts[column]
+                if parents[column] < 0:
+                    parents[column] = row
+                column = parents[column]
+        if budget < 0:
+            return False
+    return True
+
+
+@kernel
+def _postorder(parents: Ints, sizes: Ints, places: Ints) -> None:
+    """Number each subtree consecutively, its root last. Parents follow their children, so two sweeps do."""
+    for node in range(len(parents)):
+        if parents[node] >= 0:
+            sizes[parents[node]] += sizes[node]
+    end = len(parents)
+    for node in range(len(parents) - 1, -1, -1):
+        size = sizes[node]
+        if parents[node] < 0:
+            places[node] = end - 1
+            end -= size
+        else:
+            places[node] = sizes[parents[node]] - 1
+            sizes[parents[node]] -= size
+        sizes[node] = places[node]  # from here on, the end of the room that is left for its children
+
+
+def ranks_of(order: Ints, size: int) -> Ints:
+    """Each node's place in an order. Nodes that it leaves out come after all of them."""
+    ranks = np.full(size, len(order), dtype=np.int32)
+    ranks[order] = np.arange(len(order), dtype=np.int32)
+    return ranks
+
+
+def _eliminate(graph: Graph, order: Ints, budget: float) -> Elimination | None:
+    order, size = order.astype(np.int32), len(order)
+    parents, counts, places = (
+        np.full(size, -1, dtype=np.int32),
+        np.ones(size, dtype=np.int32),
+        np.empty(size, dtype=np.int32),
+    )
+    if not _tree(*graph, order, ranks_of(order, len(graph.pointers) - 1), budget, parents, counts, places):
+        return None
+    _postorder(parents, np.ones(size, dtype=np.int32), places)
+    was = ranks_of(places, size)
+    return Elimination(order[was], np.where(parents < 0, parents, places[parents])[was], counts[was])
+
+
+def _dissection(graph: Graph, nodes: Ints) -> Ints:
+    """METIS's order, with the nodes that touch a large part of the graph set aside to go last."""
+    import pymetis
+
+    size, degrees = len(graph.pointers) - 1, np.diff(graph.pointers)[nodes]
+    busy = degrees > max(10 * np.sqrt(len(nodes)), 2 * np.median(degrees))
+    rest = nodes[~busy]
+    matrix = sparse.csr_array(
+        (np.ones(len(graph.neighbours), dtype=bool), graph.neighbours, graph.pointers), shape=(size, size)
+    )
+    matrix = matrix[rest][:, rest].sorted_indices()
+    order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(matrix.indptr, matrix.indices))
+    return np.concatenate([rest[np.asarray(order)], nodes[busy]])
+
+
+def elimination(graph: Graph, nodes: Ints) -> Elimination:
+    """An order for some of the nodes.
+
+    Sorting by degree leaves no fill in chains, panels and nested groups, and takes the largest factor
+    of a crossed design first. Nested dissection is tried only where that leaves much.
+    """
+    degrees = np.diff(graph.pointers)[nodes]
+    by_degree = nodes[np.argsort(degrees, kind="stable")]
+    least = np.square(degrees / 2).sum()
+    plain = _eliminate(graph, by_degree, 1e6 + 2 * least + _FLOPS_PER_EDGE * min(degrees.sum() / 2, 25.0 * len(nodes)))
+    if plain is not None:
+        return plain
+    dissected = _eliminate(graph, _dissection(graph, nodes), np.inf)
+    assert dissected is not None
+    return _eliminate(graph, by_degree, 1.2 * dissected.flops) or dissected

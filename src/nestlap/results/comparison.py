@@ -1,0 +1,98 @@
+"""Rank fits of the same data."""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from nestlap.errors import ModelError, show, unknown
+from nestlap.results.base import Result
+from nestlap.results.fit import Fit
+
+_CRITERIA = {"loglik": "logLik", "loo": "loo", "waic": "waic"}
+
+
+def compare_models(criterion: str = "loglik", **fits: Result) -> pd.DataFrame:
+    """Rank fits of the same rows and response, best first.
+
+    Parameters
+    ----------
+    criterion : {"loglik", "loo", "waic"}
+        The log evidence, or an expected log predictive density. Fits by maximum likelihood are
+        ranked by AIC under "loglik".
+    **fits : Fit
+        The fits, by name.
+
+    Returns
+    -------
+    DataFrame
+        `n_params`, the criterion, `delta` and `weight`. `delta` is the distance from the best fit,
+        on the criterion's scale, and `weight` is each fit's share of the support.
+    """
+    if isinstance(criterion, Result) or not fits:
+        raise ModelError("Name each fit, as in compare_models(flat=first, trend=second).")
+    if not isinstance(criterion, str) or criterion.lower() not in _CRITERIA:
+        raise unknown("criterion", criterion, _CRITERIA)
+    column, comparable = _CRITERIA[criterion.lower()], _comparable(fits)
+    ranking = pd.DataFrame({"n_params": [fit.n_params for fit in comparable]}, index=pd.Index(list(fits)))
+    measured = [getattr(fit, column)() for fit in comparable]
+    ranking[column] = support = np.array(measured if column == "logLik" else [each.elpd for each in measured])
+    ranking["delta"] = support.max() - support
+    if column == "logLik" and comparable[0].backend == "ml":
+        support = support - ranking["n_params"].to_numpy()
+        ranking.insert(2, "aic", -2 * support)
+        ranking["delta"] = 2 * (support.max() - support)
+    ranking["weight"] = special.softmax(support)
+    return ranking.sort_values("delta", kind="stable")
+
+
+def _comparable(fits: dict[str, Result]) -> list[Fit]:
+    checked: dict[str, Fit] = {}
+    for name, fit in fits.items():
+        if not isinstance(fit, Result):
+            raise ModelError(f"{name} is a {type(fit).__name__}, not a fit. Pass results of nestlap.fit.")
+        if not isinstance(fit, Fit):
+            raise ModelError(
+                f"{name} has a cf term, which has no evidence. Use gp in its place, or compare by cross_validate."
+            )
+        checked[name] = fit
+    (first_name, first), *others = checked.items()
+    for name, fit in others:
+        pair = show([first_name, name])
+        if (fit.backend == "ml") != (first.backend == "ml"):
+            raise ModelError(
+                f"One of {pair} has an evidence and the other a maximised likelihood. Fit both with the same mode."
+            )
+        if fit.nobs != first.nobs:
+            raise ModelError(
+                f"{pair} were fitted to {first.nobs} and {fit.nobs} rows. Drop the rows that either lacks, and refit."
+            )
+        if not _same_responses(first, fit):
+            raise ModelError(
+                f"{pair} were fitted to different rows or responses. Model one response, untransformed, on the same rows."
+            )
+        if not np.array_equal(_masses(first), _masses(fit)):
+            raise ModelError(
+                f"One of {pair} gives the response a probability and the other a density. Compare like with like."
+            )
+    return list(checked.values())
+
+
+def _same_responses(first: Fit, second: Fit) -> bool:
+    """Whether two fits saw the same responses, in any order, and under the same labels where both come from one frame."""
+
+    def sorted_rows(fit: Fit) -> np.ndarray:
+        seen = fit._solution.model.likelihood.observations
+        return np.array([seen.y, seen.weights])[:, np.lexsort((seen.weights, seen.y))]
+
+    one, other = first._solution.model, second._solution.model
+    if one.data.index.equals(other.data.index) and one.observed.sum() < len(one.observed):
+        labels = (each.data.index[each.observed] for each in (one, other))
+        if not next(labels).equals(next(labels)):
+            return False
+    return np.allclose(sorted_rows(first), sorted_rows(second), rtol=1e-12, atol=0)
+
+
+def _masses(fit: Fit) -> np.ndarray:
+    """Which of the sorted responses have a probability and not a density."""
+    model = fit._solution.model
+    return model.family.discrete | (model.family.mass_at_zero & (np.sort(model.likelihood.observations.y) == 0))

@@ -1,0 +1,84 @@
+"""The sparse solver against dense algebra."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from nestlap.linalg import Design, NotPositiveDefinite, Structure
+
+
+def one_hot(codes, size):
+    return sparse.csr_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), shape=(len(codes), size))
+
+
+def lattice(side):
+    chain = sparse.eye_array(side, k=-1)
+    return sparse.kron(chain, sparse.eye_array(side)) + sparse.kron(sparse.eye_array(side), chain)
+
+
+def random_rows(rng, count, border, sizes):
+    return Design(
+        [rng.normal(size=(count, border)), *(one_hot(rng.integers(size, size=count), size) for size in sizes)]
+    )
+
+
+SHAPES = {  # border columns, the sizes of the sparse blocks, and the links within the first of those
+    "border only": (3, [], None),
+    "no border": (0, [20], None),
+    "wide border": (40, [30], None),
+    "chain": (2, [300], sparse.eye_array(300, k=-1)),
+    "crossed": (2, [200, 60], None),
+    "lattice": (1, [900, 7], lattice(30)),
+    "dissected": (2, [1600], lattice(40) + sparse.random_array((1600, 1600), density=1.5e-3, rng=0)),
+    "dense": (2, [150], sparse.csr_array(np.tri(150, k=-1))),
+}
+
+
+@pytest.mark.parametrize("solver", ["builtin", "cholmod"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_equals_dense_algebra(shape, solver):
+    if solver == "cholmod":
+        pytest.importorskip("sksparse")
+    rng, (border, sizes, links) = np.random.default_rng(0), SHAPES[shape]
+    design, weights = random_rows(rng, 1000, border, sizes), rng.random(1000)
+    size, A = design.shape[1], design.tocsr().toarray()
+    M = np.zeros((size, size))
+    if links is not None:
+        M[border : border + sizes[0], border : border + sizes[0]] = -(links + links.T).toarray()
+    M += np.diag(0.5 + np.abs(M).sum(axis=1))
+    rows, columns = np.nonzero(np.tril(M))
+    H = M + (A.T * weights) @ A
+    inverse = np.linalg.inv(H)
+
+    structure = Structure(size, (rows, columns), design, solver=solver)
+    panels, places = structure.gram(weights), structure.positions(rows, columns)
+    panels[places] += M[rows, columns]
+    factor = structure.factor(panels)
+    assert factor.log_det == pytest.approx(np.linalg.slogdet(H)[1])
+    for right in (rng.normal(size=size), rng.normal(size=(size, 9))):
+        np.testing.assert_allclose(factor.solve(right), inverse @ right, atol=1e-10)
+    np.testing.assert_allclose(factor.inverse[places], inverse[rows, columns], atol=1e-10)
+    np.testing.assert_allclose(factor.row_variances(), ((A @ inverse) * A).sum(axis=1))
+    root = factor.colour(np.eye(size))
+    np.testing.assert_allclose(root @ root.T, inverse, atol=1e-10)
+    other = sparse.csr_array(rng.normal(size=(50, size - border)) * (rng.random((50, size - border)) < 4 / size))
+    new = Design([rng.normal(size=(50, border)), other])
+    B = new.tocsr().toarray()
+    np.testing.assert_allclose(factor.quadratic_forms(new), ((B @ inverse) * B).sum(axis=1))
+
+    panels = structure.gram(weights)
+    panels[structure.diagonal[-1]] = -1.0
+    with pytest.raises(NotPositiveDefinite):
+        structure.factor(panels)
+
+
+def test_a_chain_has_little_fill():
+    nodes = np.arange(10_000)
+    assert Structure(10_000, (nodes[1:], nodes[:-1])).flops < 5 * 10_000
+
+
+def test_an_empty_matrix():
+    structure = Structure(0, (np.zeros(0, dtype=int),) * 2, Design([np.zeros((4, 0))]))
+    factor = structure.factor(structure.gram(np.ones(4)))
+    assert factor.log_det == 0
+    assert factor.row_variances().tolist() == [0, 0, 0, 0]
