@@ -182,7 +182,7 @@ def _principal_axes(batch: _Batch, entries: Floats, curvature: Floats) -> tuple[
     to_nodes = np.linalg.inv(np.linalg.cholesky(precision)).mT
     to_rows = batch.design @ to_nodes
     axes = np.linalg.eigh(to_rows.mT @ to_rows)[1][..., ::-1]
-    lean = np.sqrt(np.arange(1.0, batch.rows.shape[1] + 1)) @ to_rows @ axes  # LAPACK's signs are arbitrary
+    lean = np.sqrt(np.arange(1.0, batch.rows.shape[1] + 1)) @ (to_rows @ axes)  # LAPACK's signs are arbitrary
     axes = axes * np.copysign(1.0, lean)[:, None] * batch.signs[:, None]
     return to_nodes @ axes, to_rows @ axes
 

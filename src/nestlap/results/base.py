@@ -1,5 +1,6 @@
 """What every fit can be asked, whichever fitter found it."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -131,3 +132,44 @@ class Result:
     def simulate(self, n: int = 1, seed: Seed = None) -> Floats:
         """Replicated responses for the rows of the data, of shape (n, rows), from the posterior."""
         return self.predict_draws(None, n, seed, type="response", interval="prediction")
+
+    def residuals(self, seed: Seed = None) -> pd.Series:
+        """Randomised quantile residuals, which are standard normal under the model, on the index of the data."""
+        from nestlap.results.criticism.residuals import residuals
+
+        return residuals(self._solution, self._solution.generator(seed))
+
+    def plot(self, what: str | None = None, ax: Any = None, **options: Any) -> Any:
+        """Draw the fit with matplotlib, and return the axes.
+
+        Parameters
+        ----------
+        what : str, optional
+            A term's name, "coefficients", "hyper", "trajectories" or "residuals", and for a
+            coarse-to-fine fit "scales" or "validation". By default, one panel for each latent term.
+        ax : Axes, optional
+        **options
+            Those of the chosen plot, such as `level`, or `regions` for the polygons of a map.
+        """
+        from nestlap.results.plots import plot
+
+        return plot(self._solution, what, ax, **options)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit to one file, which `nestlap.load` reads. It holds the columns of the data that the model uses."""
+        from nestlap.results.storage import save
+
+        save(self._solution, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._solution,)
+
+    def __repr__(self) -> str:
+        from nestlap.results.report import as_text
+
+        return as_text(self._solution)
+
+    def _repr_html_(self) -> str:
+        from nestlap.results.report import as_html
+
+        return as_html(self._solution)

@@ -1,7 +1,7 @@
 """The fit of a latent Gaussian model."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -9,8 +9,11 @@ import pandas as pd
 from nestlap import limits
 from nestlap.arrays import Floats
 from nestlap.results import estimates
-from nestlap.results.base import Result
+from nestlap.results.base import Result, Seed
 from nestlap.results.latent_solution import LatentSolution
+
+if TYPE_CHECKING:
+    from nestlap.results.criticism.scores import Score
 
 
 class Fit(Result):
@@ -71,3 +74,46 @@ class Fit(Result):
         predictor = self._solution.predictor(placed.frame.take(rows), [], np.zeros(len(rows)), range(len(model.specs)))
         covariance[np.ix_(rows, rows)] = predictor.prior_covariance()
         return pd.DataFrame(covariance, index=placed.index, columns=placed.index)
+
+    def sample(self, n: int = 1000, seed: Seed = None) -> pd.DataFrame:
+        """Joint posterior draws, one a row, of the coefficients, the hyperparameters and the latent effects."""
+        from nestlap.results.sampling import sample
+
+        return sample(self._solution, n, self._solution.generator(seed))
+
+    def variance_shares(self, level: float = 0.95, seed: Seed = None) -> pd.DataFrame:
+        """The table of each term's share of the predictor's variance over the rows, the fixed part included."""
+        from nestlap.results.sampling import variance_shares
+
+        return variance_shares(self._solution, level, self._solution.generator(seed))
+
+    def loo(self, group: Any = None) -> "Score":
+        """Leave-one-out predictive accuracy, with no refit.
+
+        Parameters
+        ----------
+        group : str or array, optional
+            A column of the data, or a label for each row. A point is then a whole group, scored by
+            log p(its rows | the other groups).
+        """
+        from nestlap.results.criticism.scores import loo
+
+        return loo(self._solution, group)
+
+    def waic(self) -> "Score":
+        """The widely applicable information criterion, as an expected log predictive density."""
+        from nestlap.results.criticism.scores import waic
+
+        return waic(self._solution)
+
+    def check(self) -> pd.DataFrame:
+        """The table of findings against the model, each with what to try. It is empty for a model that fits."""
+        from nestlap.results.criticism.checks import check
+
+        return check(self._solution)
+
+    def to_arviz(self, n: int = 1000, seed: Seed = None) -> Any:
+        """Posterior draws, replicated responses and log-likelihoods for ArviZ, which is the ``arviz`` extra."""
+        from nestlap.results.export import to_arviz
+
+        return to_arviz(self._solution, n, self._solution.generator(seed))
