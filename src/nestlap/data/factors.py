@@ -27,6 +27,8 @@ class Numbers:
         columns, about = _split(value), getattr(value, "__formulaic_metadata__", None)
         self.name = name
         self._fields = list(columns) if isinstance(columns, dict) else None
+        if self._fields == []:
+            raise ModelError(f"{name} gives no columns. Raise its degree, or remove it.")
         self.spans_intercept = bool(about and about.spans_intercept)
         self._dropped = about.drop_field if about else None
 
@@ -100,7 +102,7 @@ class Factor:
         if (unseen := codes >= len(self._levels)).any():
             raise ModelError(
                 f"{self.name} has no coefficient for {show(labels[unseen].unique())}: its levels in the fitted rows "
-                f"are {show(self._levels, 10)}. Leave those rows out, or make it a grouped term, which takes new levels."
+                f"are {show(self._levels, 10)}. Leave those rows out, or use a grouped term, which takes new levels."
             )
         return codes
 

@@ -63,7 +63,10 @@ class Levels:
         joint = _combine([np.concatenate(pair) for pair in zip(self._parts, codes, strict=True)])
         level = np.full(joint.max() + 1, -1)
         level[joint[: self.size]] = np.arange(self.size)
-        return _number_unseen(level, self.size)[joint[self.size :]]
+        found = level[joint[self.size :]]
+        if (unseen := found < 0).any():
+            found[unseen] = self.size + Levels(frame.loc[unseen, self._names]).codes
+        return found
 
 
 def distinct(column: pd.Series) -> tuple[Ints, pd.Index]:
@@ -92,7 +95,8 @@ def match(column: pd.Series, known: pd.Index) -> Ints:
         place = known.get_indexer(labels)
     else:
         place = _keys(known).get_indexer(_keys(labels))
-    return _number_unseen(place, len(known))[codes]
+    unseen = place < 0
+    return np.where(unseen, len(known) + np.cumsum(unseen) - 1, place)[codes]
 
 
 def _spell(label: Any) -> str:
@@ -105,11 +109,6 @@ def _spell(label: Any) -> str:
 
 def _keys(labels: pd.Index) -> pd.Index:
     return canonical(labels.str.strip() if labels.inferred_type == "string" else labels).str.strip()
-
-
-def _number_unseen(places: Ints, size: int) -> Ints:
-    unseen = places < 0
-    return np.where(unseen, size + np.cumsum(unseen) - 1, places)
 
 
 def _combine(columns: Sequence[Ints]) -> Ints:

@@ -11,6 +11,7 @@ from nestlap.data.matrix import ModelMatrix
 from nestlap.latent import LatentPrior, Precision
 from nestlap.model.linear import LinearPart
 from nestlap.model.priors import normal_or_number
+from nestlap.model.span import triangle
 
 _PRIOR_WIDTH = 5.0  # in units of the predictor's scale
 
@@ -49,14 +50,14 @@ class FixedEffects(LatentPrior):
         dense = dense[np.argsort(~default[dense], kind="stable")]
         self.size, self._n_dummies = len(dummies) + len(dense), len(dummies)
         self._scales = 1 / np.linalg.norm(span.root[:, dummies], axis=0)
-        dense_root = np.linalg.qr(span.root[:, dense], mode="r")
+        dense_root = triangle(span.root[:, dense])
         rotation = np.linalg.inv(dense_root * np.sign(dense_root.diagonal())[:, None])
         self.to_user = np.zeros((len(self.names), self.size))
         self.to_user[dummies, np.arange(len(dummies))] = self._scales
         self.to_user[dense, len(dummies) :] = rotation
         self.blocks = self.blocks_of(span.matrix)
 
-        self.pattern = np.tril_indices(self.size)  # type: ignore[assignment]
+        self.pattern = np.tril_indices(self.size)
         entries, log_det = np.zeros(len(self.pattern[0])), 0.0
         if maximum_likelihood:
             self.maximised = np.arange(self.size)

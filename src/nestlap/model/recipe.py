@@ -17,6 +17,7 @@ from nestlap.families import family as choose_family
 from nestlap.formula import expand_dot, latent_specs, parse, parse_one_sided
 from nestlap.model.priors import checked_priors
 from nestlap.model.response import per_row_argument, response_code
+from nestlap.terms.grouped import Grouped
 from nestlap.terms.protocol import TermSpec
 
 
@@ -71,7 +72,8 @@ class Recipe:
             specs.append(spec := pending.pop())
             pending += [part for part in vars(spec).values() if isinstance(part, TermSpec)]
         try:
-            return all(expression.plain for expression in self.expressions(specs))
+            bars = self.bound([spec.effects for spec in specs if isinstance(spec, Grouped)])
+            return all(expression.plain for expression in self.expressions(specs) + bars)
         except ModelError:
             return False
 

@@ -77,10 +77,10 @@ class Response:
         labels = distinct(column.dropna())[1]
         outcomes = _outcomes(labels)
         if np.isnan(outcomes).any():
-            numbers = np.asarray(pd.to_numeric(labels.astype(str), errors="coerce"), dtype=float)
+            numbers = pd.to_numeric(labels.to_series().astype(str), errors="coerce")
             if isinstance(column.dtype, pd.CategoricalDtype) and 2 in (len(labels), len(column.dtype.categories)):
                 labels, outcomes = labels if len(labels) == 2 else column.dtype.categories, np.array([0.0, 1.0])
-            elif not np.isnan(numbers).all():
+            elif numbers.notna().any():  # counts held as text
                 return
             else:
                 raise ModelError(
@@ -120,13 +120,16 @@ def per_row_argument(given: Any, argument: str, data: pd.DataFrame) -> str | Flo
             f"{argument}= takes a column's name or one number for each of the {len(data)} rows, "
             f"and was given something of shape {np.shape(given)}."
         )
-    if isinstance(given, pd.Series) and not given.index.equals(data.index):
-        if given.index.is_unique and data.index.is_unique and data.index.isin(given.index).all():
-            raise ModelError(
-                f"{argument}= has the data's row labels in another order. Pass {argument}.loc[data.index] to match "
-                f"by label, or {argument}.to_numpy() to match by position."
-            )
+    if isinstance(given, pd.Series) and _reordered(given.index, data.index):
+        raise ModelError(
+            f"{argument}= has the data's row labels in another order. Pass {argument}.loc[data.index] to match "
+            f"by label, or {argument}.to_numpy() to match by position."
+        )
     return numeric(pd.Series(given if isinstance(given, pd.Series) else np.asarray(given), name=argument)).copy()
+
+
+def _reordered(first: pd.Index, second: pd.Index) -> bool:
+    return not first.equals(second) and second.is_unique and bool(second.isin(first).all())
 
 
 def counts(source: Expression | Floats | None, argument: str, frame: pd.DataFrame) -> Floats:

@@ -24,10 +24,10 @@ class Span:
     def __init__(self, matrix: ModelMatrix, weights: Floats) -> None:
         self._shares = weights / weights.sum()
         dense, roots = matrix.dense, np.sqrt(self._shares)
-        root = np.zeros((dense.shape[1],) * 2)
+        root: Floats = np.zeros((dense.shape[1],) * 2)
         for first in range(0, len(dense) if dense.size else 0, _CHUNK):
             rows = slice(first, first + _CHUNK)
-            root = np.linalg.qr(np.vstack([root, roots[rows, None] * dense[rows]]), mode="r")
+            root = triangle(np.vstack([root, roots[rows, None] * dense[rows]]))
         self.kept = np.ones(len(matrix.is_dummy), dtype=bool)
         self.kept[~matrix.is_dummy], self.root = _independent(root, self._shares @ dense)
         self.matrix = matrix.keep(self.kept)
@@ -49,20 +49,25 @@ class Span:
         root = np.zeros((len(is_dummy),) * 2)
         root[:n_dense, ~is_dummy], root[:n_dense, is_dummy] = self.root, shared
         root[n_dense : n_dense + rank, is_dummy] = np.triu(rest)[:rank, np.argsort(order)] * norms
-        return np.linalg.qr(root, mode="r")
+        return triangle(root)
 
     def coordinates(self, values: Floats) -> Floats:
         """Rβ for the least-squares fit Xβ of one value a row."""
-        return np.linalg.solve(self.root.T, self.matrix.transpose_times(self._shares * values))
+        return np.asarray(np.linalg.solve(self.root.T, self.matrix.transpose_times(self._shares * values)))
 
     def unexplained(self, values: Floats) -> float:
         """The root mean square of what least squares leaves."""
-        residuals = values - self.matrix @ np.linalg.solve(self.root, self.coordinates(values))
+        residuals = values - self.matrix @ np.asarray(np.linalg.solve(self.root, self.coordinates(values)))
         return float(np.sqrt(self._shares @ residuals**2))
 
     def contains(self, values: Floats) -> bool:
         """Whether the columns span this one."""
         return bool(self.unexplained(values) <= _negligible(self._shares @ values**2, self._shares @ values, 1e-6))
+
+
+def triangle(matrix: Floats) -> Floats:
+    """R of the QR decomposition."""
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def _negligible(mean_square: Floats | float, mean: Floats | float, share: float) -> Floats:
