@@ -4,6 +4,7 @@ from nestlap.control import Control
 from nestlap.errors import ModelError, ModelWarning
 from nestlap.families import family
 from nestlap.fitting import fit
+from nestlap.results.coarse_to_fine_fit import CoarseToFineFit
 from nestlap.results.comparison import compare_models
 from nestlap.results.fit import Fit
 from nestlap.terms.areal import adjacency_from_polygons, spatial_bym2, spatial_car, spatial_icar
@@ -15,6 +16,7 @@ from nestlap.terms.temporal import smooth, temporal_ar1, temporal_ou, temporal_r
 __version__ = "0.1.0"
 
 __all__ = [
+    "CoarseToFineFit",
     "Control",
     "Fit",
     "ModelError",

@@ -16,8 +16,11 @@ from nestlap.inference.posterior import Posterior
 from nestlap.inference.workers import Workers
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.model import Model
+from nestlap.results.coarse_to_fine_fit import CoarseToFineFit
 from nestlap.results.fit import Fit
 from nestlap.results.latent_solution import LatentSolution
+from nestlap.results.multiscale_solution import solve_multiscale
+from nestlap.terms.coarse_to_fine import CoarseToFine
 
 _MODES = ("auto", "nested_laplace", "ep", "laplace", "ml")
 _MOST_REFINEMENTS = 4
@@ -37,7 +40,7 @@ def fit(
     priors: Mapping[str, Any] | None = None,
     mode: str = "auto",
     control: Control | None = None,
-) -> Fit:
+) -> Fit | CoarseToFineFit:
     """Fit a generalized linear mixed model.
 
     Parameters
@@ -66,6 +69,7 @@ def fit(
     Returns
     -------
     Fit
+        Or a `CoarseToFineFit`, for a model with a ``cf`` term.
 
     Raises
     ------
@@ -94,7 +98,7 @@ def fit_in_scope(
     mode: str = "auto",
     control: Control | None = None,
     **options: Any,
-) -> Fit:
+) -> Fit | CoarseToFineFit:
     """`fit`, with the formula's functions and term options looked up in `scope`."""
     if mode not in _MODES:
         raise unknown("mode", mode, _MODES)
@@ -103,6 +107,8 @@ def fit_in_scope(
         raise ModelError(f"control must be a nestlap.Control, such as Control(threads=1), not {control!r}.")
     with Workers(control.threads, control.progress) as workers:
         model = Model(formula, data, family, maximum_likelihood=mode == "ml", scope=scope, **options)
+        if any(isinstance(spec, CoarseToFine) for spec in model.specs):
+            return _flagged(CoarseToFineFit(solve_multiscale(model, mode, control)))
         try:
             model, assembly, posterior = _solve(model, mode, control, workers)
         except (Unsettled, NotPositiveDefinite):
@@ -110,9 +116,13 @@ def fit_in_scope(
                 "The latent effects could not be solved for at the starting hyperparameters. Check for extreme values in "
                 "the response or the offset, and for hyperparameters that priors= fixes far from the scale of the data."
             ) from None
-    if not posterior.converged:
+    return _flagged(Fit(LatentSolution(model, control, posterior, assembly)))
+
+
+def _flagged(result: Fit | CoarseToFineFit) -> Fit | CoarseToFineFit:
+    if not result.converged:
         warn("The search for the hyperparameters did not converge, so this fit may be wrong. Try a simpler model.")
-    return Fit(LatentSolution(model, control, posterior, assembly))
+    return result
 
 
 def _solve(model: Model, mode: str, control: Control, workers: Workers) -> tuple[Model, Assembly, Posterior]:
