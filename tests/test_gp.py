@@ -11,6 +11,7 @@ from scipy import linalg, sparse, special
 from scipy.sparse.linalg import splu
 from scipy.spatial.distance import cdist
 
+import nestlap as nl
 from nestlap.data.sites import EARTH_RADIUS, Coordinates, distinct_sites
 from nestlap.errors import ModelError, ModelWarning
 from nestlap.terms.gp import spatial_gp
@@ -273,3 +274,15 @@ def test_refusals(options, message):
 def test_an_exact_field_too_large_for_memory_is_refused():
     with pytest.raises(ModelError, match=r"200,000 sites would need about .* GiB.*nngp"):
         build(scatter(200_000), approx="exact")
+
+
+def test_a_fit_refines_its_mesh_and_agrees_with_the_exact_one():
+    frame, new, rng = scatter(150), scatter(30, 1), np.random.default_rng(3)
+    field = linalg.cholesky(matern(frame, frame, 2.5, 1, 0.35), lower=True) @ rng.normal(size=150)
+    frame = frame.assign(response=field + 0.4 * rng.normal(size=150))
+    exact = nl.fit("response ~ gp(x, y, nu=2.5)", frame, mode="laplace")
+    mesh = nl.fit("response ~ gp(x, y, nu=2.5, approx='spde', resolution=6)", frame, mode="laplace")
+    assert mesh.logLik() == pytest.approx(exact.logLik(), abs=1)
+    wanted, found = exact.predict(new), mesh.predict(new)
+    assert np.sqrt(np.mean(((found.estimate - wanted.estimate) / wanted.std_error) ** 2)) < 0.1
+    assert_allclose(found.std_error, wanted.std_error, rtol=0.05)

@@ -36,7 +36,7 @@ class NeighbourField(Field):
             f"{self.name} with {count} neighbours for each of {self.size:,} sites",
             "Use fewer neighbours=, approx='spde', or cf().",
         )
-        self.kriging_neighbours = (max(count, 20), max(count // 2, 4))
+        self.kriging_neighbours = (max(count, 12), max(count // 2 - 2, 2))
         self._neighbours = self.support.earlier(count)
         self._cliques = np.column_stack([np.arange(self.size, dtype=np.int32), self._neighbours])
         # For each node, the places in the flattened cliques at which it appears.
