@@ -30,13 +30,14 @@ class NeighbourField(Field):
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         super().__init__(spec, layout, context)
         largest = int(layout.group_sizes.max())
-        count = max(1, min(spec.neighbours or default_neighbours(largest), largest - 1))
+        wanted = spec.neighbours or default_neighbours(largest)
+        count = max(1, min(wanted, largest - 1))
         require_memory(
             _BYTES_PER_NEIGHBOUR * self.size * count,
             f"{self.name} with {count} neighbours for each of {self.size:,} sites",
             "Use fewer neighbours=, approx='spde', or cf().",
         )
-        self.kriging_neighbours = (max(count, 12), max(count // 2 - 2, 2))
+        self.kriging_neighbours = (min(max(wanted, 12), largest), max(count // 2 - 2, 2))
         self._neighbours = self.support.earlier(count)
         self._cliques = np.column_stack([np.arange(self.size, dtype=np.int32), self._neighbours])
         # For each node, the places in the flattened cliques at which it appears.
