@@ -4,6 +4,7 @@ from nestlap.control import Control
 from nestlap.errors import ModelError, ModelWarning
 from nestlap.families import family
 from nestlap.fitting import fit
+from nestlap.loading import load
 from nestlap.results.coarse_to_fine_fit import CoarseToFineFit
 from nestlap.results.comparison import compare_models
 from nestlap.results.fit import Fit
@@ -26,6 +27,7 @@ __all__ = [
     "family",
     "fit",
     "iid",
+    "load",
     "smooth",
     "spatial_bym2",
     "spatial_car",

@@ -3,11 +3,14 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parent)
+_HELD: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
 
 
 class ModelError(ValueError):
@@ -20,10 +23,24 @@ class ModelWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `ModelWarning` that points at the user's own line."""
+    if (held := _HELD.get()) is not None:
+        held.append(message)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ModelWarning, stacklevel=level)
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Collect this thread's warnings in place of issuing them. `warnings.catch_warnings` is not safe among threads."""
+    held: list[str] = []
+    token = _HELD.set(held)
+    try:
+        yield held
+    finally:
+        _HELD.reset(token)
 
 
 def show(values: Iterable[object], most: int = 5) -> str:

@@ -1,7 +1,6 @@
 """The model: a recipe, built on its observed rows."""
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +12,7 @@ import pandas as pd
 from nestlap import limits
 from nestlap.arrays import Floats
 from nestlap.data import Encoder, as_frame
-from nestlap.errors import ModelError, ModelWarning, show
+from nestlap.errors import ModelError, held_warnings, show
 from nestlap.families import Family, Identity, Log, Observations
 from nestlap.formula import parse_one_sided
 from nestlap.model.companions import require_distinct, warn_of_fixed_and_grouped, with_companions
@@ -98,7 +97,7 @@ class Model:
         """The model that a recipe came from, without its warnings. See `Recipe.is_plain` before trusting one."""
         model = cls.__new__(cls)
         model.data = recipe.data
-        with warnings.catch_warnings(action="ignore", category=ModelWarning):
+        with held_warnings():
             model._build(recipe, add_companions=False)
             _ = model.parameters
         return model

@@ -34,6 +34,10 @@ class LatentSolution(Solution):
         if assembly is not None:
             self.assembly = assembly
 
+    @property
+    def outcome(self) -> Posterior:
+        return self.posterior
+
     @cached_property
     def assembly(self) -> Assembly:
         """The model as the engine saw it."""

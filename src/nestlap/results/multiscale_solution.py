@@ -88,6 +88,10 @@ class MultiscaleSolution(Solution):
         self.weights, self.family_values, self.converged = np.ones(1), field.family_values[None], bool(field.converged)
         self.reason = f"{model.specs[0].label} has a fitter of its own, which chose its layers on held-out sites."
 
+    @property
+    def outcome(self) -> MultiscaleFit:
+        return self.field
+
     @cached_property
     def coordinates(self) -> Coordinates:
         """The reading of the coordinate columns."""

@@ -1,7 +1,8 @@
 """What results are computed from, whichever fitter found it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from nestlap.inference.marginals import Marginals
 from nestlap.inference.skew_normal import bend
 from nestlap.inference.workers import Workers
 from nestlap.model import Model
+from nestlap.model.recipe import Recipe
 
 
 class Predictor(ABC):
@@ -70,6 +72,14 @@ class Solution(ABC):
     reason: str
     converged: bool
 
+    @property
+    @abstractmethod
+    def outcome(self) -> Any:
+        """What the fitter found: a dataclass of arrays, which the constructor takes after the model and the control."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), self.model.recipe, self.control, self.outcome)
+
     @abstractmethod
     def coefficients(self) -> Marginals:
         """The marginals of the fixed effects."""
@@ -100,3 +110,8 @@ class Solution(ABC):
     def points(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Draws of the mixture's component."""
         return rng.choice(len(self.weights), count, p=self.weights)
+
+
+def _rebuilt(kind: Callable[..., Solution], recipe: Recipe, control: Control, outcome: Any) -> Solution:
+    """A solution from its pickle, which holds no built term, factor or unused column."""
+    return kind(Model.from_recipe(recipe), control, outcome)
