@@ -137,17 +137,17 @@ def test_auto_chooses_by_size_and_checks_its_mesh():
     assert "neighbours" in build(frame, 0.5).notes[0]
     term = build(frame, 1.5)
     assert "mesh" in term.notes[0]
-    assert term.refined(np.array([1, 0.4])) is None
-    assert term.refined(np.array([1, 0.02])).approx == "nngp"
+    assert term.refined(np.array([1, 0.4]), np.full(6000, 11.0)) is None
+    assert term.refined(np.array([1, 0.02]), np.full(6000, 11.0)).approx == "nngp"
     assert term.refined(np.array([1, 0.4]), np.full(6000, 1e4)).approx == "nngp"
-    assert term.refined(np.array([1, 3.0])).buffer > term.buffer
+    assert term.refined(np.array([1, 3.0]), np.full(6000, 11.0)).buffer > term.buffer
 
 
 def test_a_basis_that_cannot_be_refined_enough_says_so():
     frame, values = scatter(20), np.array([1, 0.002])
-    finest = build(frame, 1.5, "hsgp").refined(values).build(context(frame))
+    finest = build(frame, 1.5, "hsgp").refined(values, np.full(len(frame), 11.0)).build(context(frame))
     with pytest.warns(ModelWarning, match="too coarse.*nngp"):
-        assert finest.refined(values) is None
+        assert finest.refined(values, np.full(len(frame), 11.0)) is None
 
 
 @pytest.mark.parametrize("approx", SMALL)

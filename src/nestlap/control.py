@@ -19,7 +19,8 @@ class Control:
     threads : int, optional
         By default as many as BLAS may use, so that a limit set outside is obeyed.
     tolerance : float
-        The error in the hyperparameters' log posterior density at which their design stops growing.
+        The design over the hyperparameters grows until the posterior mass that it may have missed is
+        less than this share. The estimate is cautious, and the true error is far smaller.
     progress : bool
         Whether work that lasts over two seconds shows a progress bar.
     seed : int
@@ -28,7 +29,7 @@ class Control:
 
     solver: str = "builtin"
     threads: int | None = None
-    tolerance: float = 0.05
+    tolerance: float = 0.04
     progress: bool = True
     seed: int = 0
 
@@ -39,7 +40,7 @@ class Control:
             require_whole(self.threads, "threads", 1)
         require_whole(self.seed, "seed", 0)
         if not (isinstance(self.tolerance, Real) and self.tolerance > 0):
-            raise ModelError(f"tolerance must be a positive number, such as 0.05, not {self.tolerance!r}.")
+            raise ModelError(f"tolerance must be a positive number, such as 0.04, not {self.tolerance!r}.")
         if not isinstance(self.progress, bool):
             raise ModelError(f"progress must be True or False, not {self.progress!r}.")
 

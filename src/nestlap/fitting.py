@@ -132,15 +132,14 @@ def _solve(model: Model, mode: str, control: Control, workers: Workers) -> tuple
         assembly = assemble(model, control.solver, mode == "ml")
         workers.expect(assembly.problem.structure.flops)
         found = search(assembly.problem, parameters, workers)
-        finer = [
-            term.refined(found.values[own]) for term, own in zip(model.terms, assembly.problem.values[1:], strict=True)
-        ]
+        values, site_of_row = found.best.prior.values, assembly.site_of_row
+        information = (found.best.sites.curvature / np.bincount(site_of_row))[site_of_row]
+        own_values = zip(model.terms, assembly.problem.values[1:], strict=True)
+        finer = [term.refined(values[own], information) for term, own in own_values]
         if not any(finer) or refinement == _MOST_REFINEMENTS:
             break
         model = model.with_specs(tuple(new or old for new, old in zip(finer, model.specs, strict=True)))
-        parameters = tuple(
-            replace(each, start=start) for each, start in zip(model.parameters, found.values, strict=True)
-        )
+        parameters = tuple(replace(each, start=start) for each, start in zip(model.parameters, values, strict=True))
     if isinstance(found, MaximumLikelihood):
         return model, assembly, found.posterior()
     return model, assembly, found.posterior(mode, assembly.groupings, control.tolerance)

@@ -14,7 +14,6 @@ from nestlap.inference.methods import LAPLACE, Method, discrepancy, refinements
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.search import Chart, Objective, Point, maximise
-from nestlap.inference.surrogate import Sample
 from nestlap.inference.workers import Workers
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.parameters import Parameter
@@ -34,7 +33,7 @@ class Bayes:
 
         first = self._point(self.chart.start, laplace)
         self.mode, self.curvature, self.converged = maximise(objective, first, self._information, _NEAR_THE_MODE)
-        self.values = self.mode.state.prior.values
+        self.best: Approximation = self.mode.state
 
     def _point(self, z: Floats, approximate: Callable[[Prior], Approximation]) -> Point:
         self.workers.tick()
@@ -52,7 +51,7 @@ class Bayes:
 
     def _objective(self, method: Method) -> Objective:
         """The log posterior by one method, whose points keep no factor."""
-        stale = self.mode.state.covariance
+        stale = self.best.covariance
 
         def objective(z: Floats, near: Point) -> Point:
             return _light(self._point(z, lambda prior: method.approximate(prior, near.state, stale)))
@@ -114,8 +113,17 @@ class Bayes:
         converged = self.converged
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
+            # Every prediction pays for each point that is kept, and a large model's nodes hardly depend on which.
+            most_kept = int(min(48, 2e8 / self.problem.work))
             integral = integrate(
-                objective, self._evaluate(method), mode, curvature, method.noise, tolerance + method.noise
+                objective,
+                self._evaluate(method),
+                mode,
+                curvature,
+                self.chart.closed,
+                method.noise,
+                tolerance,
+                most_kept,
             )
             converged = found and (converged or method is not LAPLACE)
         else:
@@ -134,18 +142,16 @@ class Bayes:
         return self._summarised(_single(gaussian, draws, log_evidence), "laplace", reason, converged)
 
     def _summarised(self, integral: Integral, backend: str, reason: str, converged: bool) -> Posterior:
-        points, sample = integral.points, integral.sample
-        z = np.array([point.z for point in points])
-        typical = int((sample.frame().standard(z) ** 2).sum(axis=1).argmin()) if len(points) > 1 else 0
+        points, typical = integral.points, integral.typical
         return Posterior.of(
             [point.state for point in points],
             weights=integral.weights,
             skew=points[typical].state.skew,
             typical=typical,
             sampling=np.zeros((self.problem.size, 0)),
-            sample_values=self.chart.values(sample.z),
-            sample_weights=sample.weights,
-            log_evidence=float(sample.log_integral),
+            sample_values=self.chart.values(integral.sample),
+            sample_weights=integral.sample_weights,
+            log_evidence=float(integral.log_integral),
             backend=backend,
             reason=reason,
             converged=converged,
@@ -157,7 +163,7 @@ def _light(point: Point) -> Point:
 
 
 def _single(point: Point, draws: Floats, log_evidence: float) -> Integral:
-    return Integral([point], np.ones(1), Sample(draws, np.full(len(draws), 1 / len(draws)), np.zeros(0), log_evidence))
+    return Integral([point], np.ones(1), 0, draws, np.full(len(draws), 1 / len(draws)), log_evidence)
 
 
 def _carrying(objective: Objective, rough: Point, fine: Point) -> tuple[Objective, Point]:

@@ -5,23 +5,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nestlap.arrays import Floats
+from nestlap.arrays import Floats, Ints, Mask
 from nestlap.inference.approximation import Unsettled
 from nestlap.inference.search import Objective, Point, attempt, positive_definite
-from nestlap.inference.surrogate import Frame, Sample, Surrogate, squared_distances
+from nestlap.inference.surrogate import Frame, Surrogate, squared_distances
+from nestlap.inference.warp import Warp
 
 Evaluate = Callable[[Callable[[Floats], Point | None], Floats], list[Point | None]]  # maps a task over rows of z
 
-_NEARLY_GAUSSIAN = 0.25  # the misfit of a quadratic at the first points, in log density
 _MOST_OBSERVATIONS = 1600  # heights and slopes in the surrogate, whose cost grows with their cube
 
 
 class Integral(NamedTuple):
-    """The design's points and weights, and a large sample for the hyperparameters' own marginals."""
+    """The design's points, their weights and the most central one, and a large sample for the hyperparameters' own marginals."""
 
     points: list[Point]
     weights: Floats
-    sample: Sample
+    typical: int
+    sample: Floats
+    sample_weights: Floats
+    log_integral: float
 
 
 def _visit(
@@ -62,33 +65,23 @@ def star(
     return points, inverse.T @ positive_definite(secant, 0.05) @ inverse
 
 
-def _is_nearly_gaussian(points: Sequence[Point], frame: Frame) -> bool:
-    z, heights, gradients = _arrays(points)
-    w = frame.standard(z)
-    squares = (w**2).sum(axis=1)
-    in_height, in_slope = np.ptp(heights + 0.5 * squares) / 2, np.abs(gradients @ frame.root + w).max() / 2
-    return bool(max(in_height, in_slope) < _NEARLY_GAUSSIAN and squares[1:].min() > 1.0)
-
-
-def _weights(w: Floats, sample: Sample, frame: Frame) -> Floats:
-    """Each point's share of the sample, tilted as little as matches the sample's low moments."""
-    draws = frame.standard(sample.z)
-    share = np.bincount(squared_distances(draws, w).argmin(axis=1), sample.weights, len(w)) + 1e-12
+def _low_moments(w: Floats) -> Floats:
+    """The first two moments of each row, and with less say the third and fourth."""
     row, column = np.triu_indices(w.shape[1])
+    return np.hstack([w, w[:, row] * w[:, column], 0.05 * w * w * w, 0.01 * (w * w) ** 2])
 
-    def moments(x: Floats) -> Floats:
-        squares = x * x
-        return np.hstack([x, x[:, row] * x[:, column], 0.05 * squares * x, 0.01 * squares * squares])
 
-    features = moments(w) - sample.weights @ moments(draws)
-    tilt, ridge = np.zeros(features.shape[1]), 0.003
-    for _ in range(30):  # Newton's method on the dual of the least relative entropy
-        exponents = features @ tilt
-        weights = share * np.exp(exponents - exponents.max())
+def _tilted(shares: Floats, misses: Floats) -> Floats:
+    """The weights nearest to the shares, in relative entropy, under which the misses all but average zero."""
+    tilt, ridge = np.zeros(misses.shape[1]), 0.003
+    for _ in range(30):  # Newton's method on the dual
+        exponents = misses @ tilt
+        weights = shares * np.exp(exponents - exponents.max())
         weights /= weights.sum()
-        miss = weights @ features
-        centred = features - miss
-        step = np.linalg.solve((centred.T * weights) @ centred + ridge * np.eye(len(tilt)), miss + ridge * tilt)
+        centred = misses - weights @ misses
+        step = np.linalg.solve(
+            (centred.T * weights) @ centred + ridge * np.eye(len(tilt)), weights @ misses + ridge * tilt
+        )
         change = np.abs(centred @ step).max()
         if change < 1e-3:
             break
@@ -96,33 +89,59 @@ def _weights(w: Floats, sample: Sample, frame: Frame) -> Floats:
     return weights
 
 
+def _thinned(w: Floats, draws: Floats, masses: Floats, most: int) -> tuple[Ints, Floats]:
+    """At most so many of the points, weighted by the sample around each and then to match its moments."""
+    misses, kept = _low_moments(w) - masses @ _low_moments(draws), np.arange(len(w))
+    shares = np.bincount(squared_distances(draws, w).argmin(axis=1), masses, len(w)) + 1e-12
+    reach = 1 + (w * w).sum(axis=1)  # a point far out carries more of the variance
+    while True:
+        shares = _tilted(shares, misses[kept])
+        count = min(max(most, 3 * len(kept) // 4), np.count_nonzero(shares * reach[kept] > 1e-3))
+        if count == len(kept):
+            return kept, shares
+        chosen = np.sort(np.argsort(-shares * reach[kept])[:count])
+        shares = np.bincount(squared_distances(w[kept], w[kept[chosen]]).argmin(axis=1), shares, count) + 1e-12
+        kept = kept[chosen]
+
+
 def integrate(
-    objective: Objective, evaluate: Evaluate, mode: Point, curvature: Floats, noise: float, tolerance: float
+    objective: Objective,
+    evaluate: Evaluate,
+    mode: Point,
+    curvature: Floats,
+    closed: Mask,
+    noise: float,
+    tolerance: float,
+    most_kept: int,
 ) -> Integral:
     """Explore a log posterior from near its mode.
 
-    The design starts as a star. Unless a quadratic fits that, batches are added where the surrogate
-    is least sure, until a batch changes it by less than `tolerance`, as an sd of log density under
-    the posterior. The clock plays no part, so a fit repeats exactly.
+    The design starts as a star. Batches are then added where the surrogate may be missing most mass,
+    until that is less than `tolerance` of the whole. The clock plays no part, so a fit repeats exactly.
     """
     dimension = len(mode.z)
     points, curvature = star(objective, evaluate, mode, curvature, max(np.sqrt(3), 1.1 * np.sqrt(dimension)))
     frame = gaussian_frame(mode.z + np.linalg.solve(curvature, mode.gradient), curvature)
-    surrogate = Surrogate(frame, *_arrays(points), noise)
+    warp = Warp(closed, mode.z)
+    warped = Frame.fitted(warp(frame.sample(256)).u, np.full(256, 1 / 256))
+    surrogate = Surrogate(warp, warped, *_arrays(points), noise)
     most = min(12 + 30 * dimension, _MOST_OBSERVATIONS // (dimension + 1))
-    batch, settled = max(4, 2 * dimension), _is_nearly_gaussian(points, frame)
-    while not settled and len(points) + batch <= most:
-        frame = surrogate.sample(frame, 2048).frame()
-        sample = surrogate.sample(frame, 2048)
-        points += _visit(objective, evaluate, points, frame, surrogate.least_known(sample, batch))
-        surrogate = Surrogate(frame, *_arrays(points), noise)
-        after = surrogate(sample.z)
-        # Both densities weigh the change, so that a tail that has just appeared counts too.
-        mass = sample.weights * (1 + np.exp(np.minimum(after - sample.heights, 30)))
-        change = np.clip(after - sample.heights, -3, 3)
-        settled = np.cov(change, aweights=mass, ddof=0) < tolerance**2
-    sample = surrogate.sample(surrogate.sample(frame, 2048).frame(), 2048 if dimension == 1 else 8192)
-    frame = sample.frame()
-    weights = _weights(frame.standard(_arrays(points)[0]), sample, frame)
-    kept = np.flatnonzero(weights > 1e-4)
-    return Integral([points[i] for i in kept], weights[kept] / weights[kept].sum(), sample)
+    # A posterior that is wide beside its prior is seldom as Gaussian as a few points make it look.
+    suspicion = 4 * len(points) * np.linalg.norm(frame.root, axis=1).max()
+    while True:
+        sample = surrogate.sample(1024)
+        surrogate = Surrogate(warp, Frame.fitted(sample.u, sample.weights), *_arrays(points), noise)
+        batch = min(max(2, 2 * dimension, len(points) // 6 * 2), most - len(points))
+        if batch < 2:
+            break
+        wanted, missing = surrogate.least_known(batch, suspicion / len(points))
+        if missing < tolerance:
+            break
+        points += _visit(objective, evaluate, points, frame, wanted)
+        surrogate = Surrogate(warp, surrogate.frame, *_arrays(points), noise)
+    sample = surrogate.sample(2048 if dimension == 1 else 8192)
+    warped = Frame.fitted(sample.u, sample.weights)
+    standard = warped.standard(warp(_arrays(points)[0]).u)
+    kept, weights = _thinned(standard, warped.standard(sample.u), sample.weights, max(most_kept, 2 * dimension + 1))
+    typical = int((standard[kept] ** 2).sum(axis=1).argmin())
+    return Integral([points[i] for i in kept], weights, typical, sample.z, sample.weights, sample.log_integral)

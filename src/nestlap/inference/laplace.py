@@ -151,7 +151,7 @@ def average_information(approximation: Approximation) -> Floats:
     For the working response, with covariance V, it is ½ hᵀV⁻¹h, where h = V′V⁻¹y (Gilmour, Thompson
     and Cullis 1995). A family that is not quadratic adds the outer product of its rows' scores.
     """
-    prior, curvature = approximation.prior, np.abs(approximation.sites.curvature)
+    prior, curvature = approximation.prior, approximation.sites.curvature
     problem, latent = prior.problem, slice(prior.problem.family_values.start)
     information = np.zeros((len(prior.values),) * 2)
     working = np.zeros((len(curvature), 0))

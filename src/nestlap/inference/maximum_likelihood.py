@@ -5,7 +5,7 @@ Newton's method still finds β with the other nodes. At λ = 0 they are at their
 for a quadratic likelihood is the answer, and otherwise is close to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,11 +37,11 @@ class MaximumLikelihood:
         first = self._objective(np.append(self.chart.start, np.zeros(len(self.tilted))), None)
         self._ascend(first, self._information)
 
-    def _ascend(self, start: Point, curvature: object) -> None:
+    def _ascend(self, start: Point, curvature: Floats | Callable[[Point], Floats]) -> None:
         self.optimum, self.curvature, self.converged = maximise(
             self._objective, start, curvature, _AT_THE_OPTIMUM, 1e-7, self.hyper
         )
-        self.values = self.optimum.state.prior.values
+        self.best: Approximation = self.optimum.state
 
     def _objective(self, z: Floats, near: Point | None) -> Point:
         self.workers.tick()
@@ -74,8 +74,7 @@ class MaximumLikelihood:
 
     def _hessian(self) -> tuple[Floats, Floats, Floats]:
         """Axes about one standard error long, the negative Hessian on them, and the nodes' derivatives along them."""
-        found: Approximation = self.optimum.state
-        explained, count = found.covariance.explained_by(self.tilted)[0], self.hyper.stop
+        explained, count = self.best.covariance.explained_by(self.tilted)[0], self.hyper.stop
         own = np.linalg.cholesky(np.linalg.inv(self.curvature[self.hyper, self.hyper] + np.eye(count)))
         axes = linalg.block_diag(own, np.linalg.inv(explained[self.tilted]).T)
         if len(self.tilted) > 8:
@@ -100,7 +99,7 @@ class MaximumLikelihood:
         # No direction is left wider than the search's coordinates mean anything.
         widest = _FLAT * ((axes @ vectors)[self.hyper] ** 2).sum(axis=0)
         root = vectors / np.sqrt(np.maximum(eigenvalues, np.maximum(widest, 1e-3)))
-        found, sampling = self.optimum.state, moves @ root
+        found, sampling = self.best, moves @ root
         if not len(self.tilted):
             sampling = np.hstack([sampling, found.covariance.explained_by(self.problem.maximised)[0]])
         fixed, z = sampling[self.problem.fixed], self.optimum.z[self.hyper]

@@ -1,5 +1,6 @@
 """Parallel expectation propagation, on the factorisation that Laplace's method uses."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from nestlap.inference.problem import Prior
 from nestlap.inference.quadrature import Tilted, tilted
 from nestlap.linalg import NotPositiveDefinite
 
-_MOST_SWEEPS = 150
+_MOST_SWEEPS = 300
 
 
 class Gaussian(NamedTuple):
@@ -32,18 +33,19 @@ def _gaussian(prior: Prior, sites: Sites) -> Gaussian:
     return Gaussian(sites, covariance, centre, problem.predictor(centre), sd)
 
 
-def _moved(prior: Prior, here: Gaussian, d_slope: Floats, d_curvature: Floats, damping: float) -> Gaussian:
-    """Move the sites as far as keeps the Gaussian and every row's cavity proper."""
-    for _ in range(8):
+def _moved(
+    prior: Prior, here: Gaussian, d_slope: Floats, d_curvature: Floats, damping: float
+) -> tuple[Gaussian, float]:
+    """Move the sites as far as keeps every cavity proper and every marginal near where its moments were taken."""
+    for _ in range(12):
         change = Sites.through(here.eta, damping * d_slope, damping * d_curvature)
-        sites = Sites(here.sites.linear + change.linear, here.sites.curvature + change.curvature)
-        try:
+        sites, excess = Sites(here.sites.linear + change.linear, here.sites.curvature + change.curvature), 1.0
+        with suppress(NotPositiveDefinite):
             there = _gaussian(prior, sites)
-            if np.max(sites.curvature * there.sd**2) < 1 + 1e-6:
-                return there
-        except NotPositiveDefinite:
-            pass
-        damping *= 0.5
+            excess = max(np.abs((there.eta - here.eta) / here.sd).max(), 3 * np.abs(np.log(there.sd / here.sd)).max())
+            if excess < 1 and np.max(sites.curvature * there.sd**2) < 1 + 1e-6:
+                return there, damping
+        damping *= np.clip(0.7 / excess, 0.2, 0.6)
     raise Unsettled
 
 
@@ -75,10 +77,11 @@ def propagate(prior: Prior, sites: Sites, tolerance: float = 1e-3) -> Propagated
             break
         if last is not None:  # Aitken's relaxation, which damps an oscillation as much as it needs
             change = last - miss
-            damping = float(np.clip(damping * np.vdot(last, change) / np.vdot(change, change), 0.1, 1.0))
+            relaxed = damping * np.vdot(last, change) / np.vdot(change, change)
+            damping = min(relaxed if relaxed > 0 else damping, 3 * damping, 1.0)
         elif np.abs(miss).max() > 0.5:
             damping = 0.7
-        here, last = _moved(prior, here, d_slope, d_curvature, damping), miss
+        (here, damping), last = _moved(prior, here, d_slope, d_curvature, damping), miss
     else:
         raise Unsettled
 

@@ -24,6 +24,7 @@ class Chart:
         self.held = np.array([parameter.fixed or 0.0 for parameter in parameters])
         free = [parameters[i] for i in self.free]
         self.maps: list[Coordinate] = [parameter.prior if priors else parameter.search for parameter in free]
+        self.closed = np.array([parameter.closed_ends() for parameter in free]).reshape(-1, 2)
         self.start = np.array([each.locate(parameter.start) for each, parameter in zip(self.maps, free, strict=True)])
 
     def values(self, z: Floats) -> Floats:
@@ -43,7 +44,7 @@ class Chart:
     def information(self, z: Floats, by_values: Floats) -> Floats:
         """An information matrix for all the values, carried over to z."""
         slopes = self.slopes(z)
-        return by_values[self.free][:, self.free] * np.outer(slopes, slopes)
+        return positive_definite(by_values[self.free][:, self.free] * np.outer(slopes, slopes), 0.0)
 
 
 @dataclass(frozen=True)

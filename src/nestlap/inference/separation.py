@@ -9,7 +9,7 @@ from nestlap.inference.propagation import Propagated
 from nestlap.inference.quadrature import tilted
 
 _MOST_DIRECTIONS = 200
-_WIDE = 0.5  # the variance, in squared widths of the likelihood, that makes a direction far from Gaussian
+_WIDE = 0.12  # the variance, in squared widths of the likelihood, that makes a direction far from Gaussian
 
 
 class SeparationCorrector:

@@ -1,4 +1,4 @@
-"""The skew-normal with mean 0 and variance 1, as a bent standard normal, and the quantiles of its mixtures."""
+"""An extended skew-normal with mean 0 and variance 1, as a bent standard normal, and the quantiles of its mixtures."""
 
 import math
 from functools import cache
@@ -9,34 +9,39 @@ from scipy import special
 from nestlap.arrays import Floats
 from nestlap.compiled import kernel
 
-_MOST_SKEW = 0.99  # the half-normal's is 0.9953
-_SHAPES, _POINTS, _REACH = 41, 641, 8.0
+_POINTS, _REACH = 641, 8.0
 
 
 @cache
-def _table() -> Floats:
-    """x at normal scores from −8 to 8, for skews that crowd towards the limit, where the shape changes fastest."""
-    skew = _MOST_SKEW * np.sin(np.linspace(0, np.pi / 2, _SHAPES))
-    mean = np.cbrt(2 * skew / (4 - np.pi))  # over the sd, for a skew-normal at location 0 and scale 1
-    sd = 1 / np.sqrt(1 + mean**2)
-    delta = mean * sd * np.sqrt(np.pi / 2)
-    scores, table = np.linspace(-_REACH, _REACH, _POINTS), []
-    for edge, shape, centre, scale in zip(
-        np.sqrt(1 - delta**2), delta / np.sqrt(1 - delta**2), mean * sd, sd, strict=True
-    ):
-        t = edge * np.sinh(np.linspace(-np.arcsinh(9.0), np.arcsinh(9.0 / edge), 2001))
+def _table() -> tuple[Floats, Floats]:
+    """Skews in increasing order, and for each the values x at normal scores from −8 to 8.
+
+    The density is φ(t) Φ((δt − cut) / edge) with edge² = 1 − δ²: a Gaussian with one side cut off
+    softly. The edge sharpens until the skew passes the half-normal's 1, as under a level of zeros with
+    a wide prior. Greater skews come from narrower priors, so the cut moves out and the edge softens.
+    """
+    beyond = np.linspace([0.04, 0.12], [0.13, 0.7], 6), np.linspace([0.14, 0.9], [0.12, 1.8], 5)
+    edges = np.append(np.cos(np.arcsin(np.linspace(0, 0.96**3, 24) ** (1 / 3))), np.geomspace(0.25, 0.04, 12))
+    scores, skews, table = np.linspace(-_REACH, _REACH, _POINTS), [], []
+    for edge, cut in np.vstack([np.column_stack([edges, 0 * edges]), *beyond]):
+        t = cut + edge * np.sinh(np.linspace(-np.arcsinh(9.0), np.arcsinh(9.0 / edge), 1501))
         middle = 0.5 * (t[1:] + t[:-1])
-        mass = np.exp(-0.5 * middle**2) * special.ndtr(shape * middle) * np.diff(t)
-        below, above = np.cumsum(mass)[:-1] / mass.sum(), np.cumsum(mass[::-1])[-2::-1] / mass.sum()
+        mass = np.exp(-0.5 * middle**2) * special.ndtr((np.sqrt(1 - edge**2) * middle - cut) / edge) * np.diff(t)
+        mass /= mass.sum()
+        mean = mass @ middle
+        sd = np.sqrt(mass @ (middle - mean) ** 2)
+        below, above = np.cumsum(mass)[:-1], np.cumsum(mass[::-1])[-2::-1]
         found = np.where(below < above, 1, -1) * special.ndtri(np.minimum(below, above))
-        table.append(np.interp(scores, found, (t[1:-1] - centre) / scale))
-    table[0] = scores
-    return np.vstack([-np.array(table)[:0:-1, ::-1], table])
+        table.append(np.interp(scores, found, (t[1:-1] - mean) / sd))
+        skews.append(mass @ ((middle - mean) / sd) ** 3)
+    table[0], skews[0] = scores, 0.0
+    return np.append(-np.array(skews)[:0:-1], skews), np.vstack([-np.array(table)[:0:-1, ::-1], table])
 
 
-def _shape(skew: Floats) -> Floats:
-    """The fractional row of the table for each skewness."""
-    return (_SHAPES - 1) * (1 + np.arcsin(np.clip(skew / _MOST_SKEW, -1, 1 - 1e-12)) * 2 / np.pi)
+def _shapes(skew: Floats) -> tuple[Floats, Floats]:
+    """The table, and its fractional row for each skewness."""
+    skews, table = _table()
+    return table, np.minimum(np.interp(np.nan_to_num(skew), skews, np.arange(len(skews))), len(skews) - 1 - 1e-9)
 
 
 @kernel
@@ -62,7 +67,7 @@ def bend(scores: Floats, skew: Floats) -> Floats:
     """Turn standard normal scores of shape (k, n) into standard skew-normal values, with a skewness for each column."""
     bent = np.array(np.broadcast_to(scores, (len(scores), len(skew))), order="C")
     if skew.any():
-        _bend(_table(), _shape(skew), bent)
+        _bend(*_shapes(skew), bent)
     return bent
 
 
@@ -111,5 +116,5 @@ def mixture_quantile(probability: float, weights: Floats, means: Floats, sds: Fl
     """A quantile for each of n mixtures, whose components have means and sds of shape (M, n) and share a skewness."""
     out = np.empty(len(skew))
     means, sds = np.ascontiguousarray(means), np.ascontiguousarray(sds)
-    _quantiles(_table(), _shape(skew), weights, means, sds, float(special.ndtri(probability)), out)
+    _quantiles(*_shapes(skew), weights, means, sds, float(special.ndtri(probability)), out)
     return out

@@ -7,6 +7,7 @@ from scipy import linalg
 
 from nestlap.arrays import Floats
 from nestlap.inference.sobol import normal_points
+from nestlap.inference.warp import Warp
 
 
 class Frame(NamedTuple):
@@ -14,6 +15,12 @@ class Frame(NamedTuple):
 
     centre: Floats
     root: Floats
+
+    @classmethod
+    def fitted(cls, z: Floats, weights: Floats) -> "Frame":
+        """The Gaussian with the mean and the covariance of a weighted sample."""
+        deviations = z - weights @ z
+        return cls(weights @ z, np.linalg.cholesky((deviations.T * weights) @ deviations))
 
     def standard(self, z: Floats) -> Floats:
         """w for rows of z."""
@@ -25,99 +32,104 @@ class Frame(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Weighted points from the surrogate, with its height at each and the log of its integral."""
+    """Weighted points from the surrogate, as z and as u, and the log of its integral."""
 
     z: Floats
+    u: Floats
     weights: Floats
-    heights: Floats
     log_integral: float
-
-    def frame(self) -> Frame:
-        """The Gaussian with this sample's mean and covariance."""
-        centre = self.weights @ self.z
-        deviations = self.z - centre
-        return Frame(centre, np.linalg.cholesky((deviations.T * self.weights) @ deviations))
 
 
 class Surrogate:
-    """Gradient-enhanced kriging of how far the log posterior falls, relative to a Gaussian's fall.
+    """Gradient-enhanced kriging, in warped coordinates, of how far the log posterior falls relative to a Gaussian's fall.
 
-    The kriged quantity is log(c + fall) − log(c + |w|²/2). The logarithm keeps a cliff on one side
-    and a plateau on the other within one smooth function, and far from every point it reverts to
-    the Gaussian.
+    The kriged quantity is log(c + fall) − log(c + |w|²/2), where w is standard in `frame`. The logarithm
+    keeps a cliff on one side and a plateau on the other within one smooth function, and far from
+    every point it reverts to the Gaussian.
     """
 
-    def __init__(self, frame: Frame, z: Floats, heights: Floats, gradients: Floats, noise: float) -> None:
-        count, dimension = z.shape
-        self.frame, self.top = frame, heights.max()
-        self.cushion, self.reach = 4.0 + dimension, 2.0 + 1.5 * np.sqrt(dimension)
-        w = frame.standard(z)
+    def __init__(self, warp: Warp, frame: Frame, z: Floats, heights: Floats, gradients: Floats, noise: float) -> None:
+        (count, dimension), at = z.shape, warp(z)
+        heights, gradients = heights - at.known, (gradients - at.known_gradients) / at.slopes
+        self.warp, self.frame, self.top = warp, frame, heights.max()
+        self.cushion, self.reach = 4.0 + dimension, 1.5 + np.sqrt(dimension)
+        w = frame.standard(at.u)
         fall, gaussian = self.cushion + self.top - heights, self._gaussian(w)
         slopes = (-(gradients @ frame.root) / fall[:, None] - w / gaussian[:, None]) * self.reach
         self.points = w / self.reach
 
-        apart, near = self._apart(self.points)
-        across = (near**3)[..., None] * apart
-        between = -3 * (near**2)[:, None, :, None] * across.transpose(0, 2, 1)[..., None] * apart[:, None]
-        between += (near**3)[:, None, :, None] * np.eye(dimension)[:, None, :]
-        across = across.reshape(count, -1)
-        covariance = np.block([[near, across], [across.T, between.reshape(count * dimension, -1)]])
-        # Errors in the heights, relative to a kriged function of size about 1/2.
-        error = (2 * noise / self.cushion) ** 2
-        covariance[np.diag_indices_from(covariance)] += np.repeat(
-            [error, error * self.reach**2 * 4], [count, count * dimension]
+        apart, (_, first, second) = self.points[:, None] - self.points, _kernel(self.points, self.points)
+        between = first[:, None, :, None] * np.eye(dimension)[:, None]
+        between -= (second[..., None] * apart).mT[..., None] * apart[:, None]
+        upper = self._covariances(self.points)
+        covariance = np.block([[upper], [upper[:, count:].T, between.reshape(count * dimension, -1)]])
+        # A point far down a cliff need not be met exactly, nor a slope that the warp has magnified or made steep.
+        error = 2 * noise / self.cushion + 0.01 * np.log(fall / self.cushion) ** 2
+        magnified = np.linalg.norm(frame.root.T[None] / at.slopes[:, None], axis=2)
+        slope_error = (
+            self.reach * error[:, None] + 1e-4 * noise * magnified + 0.003 * (slopes**2).sum(axis=1, keepdims=True)
         )
+        covariance[np.diag_indices_from(covariance)] += np.append(error, slope_error) ** 2
         self.lower = linalg.cholesky(covariance, lower=True, overwrite_a=True, check_finite=False)
-        solved = linalg.cho_solve((self.lower, True), np.append(np.log(fall / gaussian), slopes), check_finite=False)
+        observed = np.append(np.log(fall / gaussian), slopes)
+        solved = linalg.cho_solve((self.lower, True), observed, check_finite=False)
         self.by_height, self.by_slope = solved[:count], solved[count:].reshape(count, dimension)
+        self.amplitude = np.sqrt(observed @ solved / len(observed))
 
     def _gaussian(self, w: Floats) -> Floats:
         return self.cushion + 0.5 * np.einsum("ij,ij->i", w, w)
 
-    def _apart(self, x: Floats) -> tuple[Floats, Floats]:
-        return x[:, None] - self.points, _kernel(x, self.points)
+    def _covariances(self, x: Floats) -> Floats:
+        """Of the function at x with its values at the points, and then with its slopes there."""
+        near, first, _ = _kernel(x, self.points)
+        return np.hstack([near, (first[..., None] * (x[:, None] - self.points)).reshape(len(x), -1)])
 
-    def __call__(self, z: Floats) -> Floats:
-        """The log posterior at rows of z."""
-        w = self.frame.standard(z)
-        x = w / self.reach
-        near, terms = _kernel(x, self.points), x @ self.by_slope.T
-        terms -= (self.points * self.by_slope).sum(axis=1)
-        terms *= near
-        terms *= near
-        terms += self.by_height
-        return self.top + self.cushion - self._gaussian(w) * np.exp(np.einsum("ij,ij->i", near, terms))
+    def _fall(self, w: Floats) -> Floats:
+        kriged, level = np.empty(len(w)), (self.points * self.by_slope).sum(axis=1)
+        for start in range(0, len(w), size := 2**14 // len(self.points)):
+            x = w[start : start + size] / self.reach
+            near, first, _ = _kernel(x, self.points)
+            kriged[start : start + size] = (
+                near @ self.by_height + ((first @ self.by_slope) * x).sum(axis=1) - first @ level
+            )
+        fall = self._gaussian(w) * np.exp(np.minimum(kriged, 30)) - self.cushion
+        return np.maximum(fall, -1.0)  # the search has come near the top, so a peak far above it is spurious
 
-    def sample(self, frame: Frame, count: int) -> Sample:
-        """An importance sample, from a proposal like `frame` with longer tails."""
-        dimension = len(frame.centre)
-        normal = normal_points(count, dimension)
-        stretch = 0.35 * dimension**-0.25
-        w = np.sinh(stretch * normal) / stretch
-        log_proposal = -(0.5 * normal**2 + np.log(np.cosh(stretch * normal))).sum(axis=1)
-        log_proposal -= 0.5 * dimension * np.log(2 * np.pi) + np.linalg.slogdet(frame.root)[1]
-        z = frame.centre + w @ frame.root.T
-        heights = self(z)
-        ratios = heights - log_proposal
+    def _proposed(self, count: int, stretch: float) -> tuple[Floats, Floats, Floats, Floats]:
+        """Points like the frame's with longer tails, as z and as w, their falls, and the log of their importance ratios."""
+        dimension = len(self.frame.centre)
+        normal, stretch = normal_points(count, dimension), stretch * dimension**-0.25
+        w = 1.1 * np.sinh(stretch * normal) / stretch
+        log_proposal = -(0.5 * normal**2 + np.log(1.1 * np.sqrt(2 * np.pi) * np.cosh(stretch * normal))).sum(axis=1)
+        inside, z, known = self.warp.undo(self.frame.centre + w @ self.frame.root.T)
+        fall, log_volume = self._fall(w[inside]), np.linalg.slogdet(self.frame.root)[1] - np.log(count)
+        return z, w[inside], fall, self.top - fall + known + log_volume - log_proposal[inside]
+
+    def sample(self, count: int) -> Sample:
+        """An importance sample."""
+        z, w, _, ratios = self._proposed(count, 0.45)
         weights = np.exp(ratios - ratios.max())
-        return Sample(z, weights / weights.sum(), heights, float(ratios.max() + np.log(weights.mean())))
+        u = self.frame.centre + w @ self.frame.root.T
+        return Sample(z, u, weights / weights.sum(), float(ratios.max() + np.log(weights.sum())))
 
-    def least_known(self, sample: Sample, count: int) -> Floats:
-        """The points of a sample at which an evaluation would teach most, with a lean towards the tails."""
-        candidates = slice(None, None, max(1, len(sample.z) // 256) | 1)
-        z, fall = sample.z[candidates], self.top - sample.heights[candidates]
-        x = self.frame.standard(z) / self.reach
-        apart, near = self._apart(x)
-        known = np.hstack([near, ((near**3)[..., None] * apart).reshape(len(x), -1)])
-        known = linalg.solve_triangular(self.lower, known.T, lower=True, check_finite=False)
-        doubt = _kernel(x, x) - known.T @ known
-        worth = np.exp(-0.8 * np.maximum(fall, 0.5 * z.shape[1])) * (self.cushion + fall) ** 2
-        chosen = []
-        for _ in range(count):  # a pivoted Cholesky factorisation, which spreads the batch out
-            chosen.append(best := int(np.argmax(worth * doubt.diagonal())))
-            doubt -= np.outer(doubt[best], doubt[best]) / max(doubt[best, best], 1e-14)
-            worth[best] = 0.0
-        return z[chosen]
+    def least_known(self, count: int, least_amplitude: float) -> tuple[Floats, float]:
+        """The points where most mass may be missing, and how much may be missing in all, as a share of what is found."""
+        z, w, fall, ratios = self._proposed(64 * 2 ** min(len(self.frame.centre), 3), 0.8)
+        x, mass, amplitude = w / self.reach, ratios - ratios.max(), max(self.amplitude, least_amplitude)
+        known = linalg.solve_triangular(self.lower, self._covariances(x).T, lower=True, check_finite=False)
+        variance, room = 1 - np.einsum("ij,ij->j", known, known), np.maximum(fall, 1.0)
+
+        def missing() -> Floats:
+            rise = -(self.cushion + fall) * np.expm1(-amplitude * np.sqrt(np.maximum(variance, 0.0)))
+            return np.exp(mass + np.minimum(rise, room)) - np.exp(mass)
+
+        share, chosen = missing().sum() / np.exp(mass).sum(), []
+        for _ in range(count):  # each choice lowers the variance around it, which spreads the batch out
+            chosen.append(best := int(missing().argmax()))
+            column = (_kernel(x, x[[best]])[0][:, 0] - known[:, best] @ known) / np.sqrt(max(variance[best], 1e-14))
+            known, variance = np.vstack([known, column]), variance - column**2
+            room[best] = 0.0
+        return z[chosen], float(share)
 
 
 def squared_distances(left: Floats, right: Floats) -> Floats:
@@ -128,8 +140,10 @@ def squared_distances(left: Floats, right: Floats) -> Floats:
     return squares
 
 
-def _kernel(left: Floats, right: Floats) -> Floats:
-    """The inverse multiquadric, 1 / √(1 + r²)."""
-    values = squared_distances(left, right)
-    values += 1
-    return np.reciprocal(np.sqrt(values, out=values), out=values)
+def _kernel(left: Floats, right: Floats) -> tuple[Floats, Floats, Floats]:
+    """Matérn's 5/2 covariance k(r), with a = −k′/r and −a′/r. A smoother one would ring beside a cliff."""
+    squares = np.abs(squared_distances(left, right))
+    r = np.sqrt(squares)
+    second = np.exp(-r) / 3
+    first = (1 + r) * second
+    return 3 * first + squares * second, first, second

@@ -21,7 +21,7 @@ from nestlap.results.tables import COLUMNS, mean_columns, median_columns, table,
 
 Effects: TypeAlias = str | Sequence[str] | None
 
-_CHUNK = 2**23  # points × rows at a time
+_CHUNK = 2**23  # numbers at a time, in the rows' moments at every point and in their dense columns
 _CONTRAST_DRAWS = 4000
 
 
@@ -95,7 +95,10 @@ class Request:
 
     def chunks(self) -> Iterator[Ints]:
         """The complete rows, a bounded number at a time."""
-        size = min(_CHUNK // len(self.solution.weights), 2**20)
+        model = self.solution.model
+        designs = [*model.fixed.blocks, *(term.design for term in model.terms)]
+        dense = sum(design.shape[1] for design in designs if isinstance(design, np.ndarray))
+        size = _CHUNK // (8 + len(self.solution.weights) + dense)
         return (self.rows[first : first + size] for first in range(0, len(self.rows), size))
 
 

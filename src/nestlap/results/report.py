@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,13 +19,6 @@ from nestlap.results.solution import Solution
 
 _WIDTH = 100
 _MOST_ROWS, _LAST_ROWS = 24, 3
-_METHODS = {
-    "nested_laplace": "Nested Laplace approximation",
-    "ep": "Expectation propagation",
-    "laplace": "Laplace approximation",
-    "ml": "Maximum Laplace likelihood",
-    "coarse_to_fine": "Coarse to fine",
-}
 _NOT_CONVERGED = "This fit did not converge, so its numbers may be wrong. Try a simpler model."
 
 
@@ -56,9 +50,9 @@ def describe(solution: Solution) -> Description:
     facts["Rows"] = f"{len(model.offset):,}" + (f" used, {left_out:,} left out" if left_out else "")
     if (weights := model.likelihood.observations).weighted:
         facts["Rows"] += f", with weights that add up to {weights.weights.sum():,.0f}"
-    facts["Method"] = f"{_METHODS.get(solution.backend, solution.backend)}. {solution.reason}"
+    facts["Method"] = f"{solution.backend}: {solution.reason}"
     notes = [*model.notes, *(note for term in model.terms for note in term.notes)]
-    tables = [_estimates("Fixed effects", Result(solution).summary(), _fixed_coefficients(solution), "summary()")]
+    tables = [_estimates("Fixed effects", Result(solution).summary(), _fixed_by_user(solution), "summary()")]
     if isinstance(solution, LatentSolution):
         facts |= _evidence(solution)
         tables += [_hyperparameters(solution), _terms(solution)]
@@ -77,7 +71,7 @@ def _evidence(solution: LatentSolution) -> dict[str, str]:
     return {"Log-likelihood": f"{fit.logLik():,.2f}", "AIC": aic}
 
 
-def _fixed_coefficients(solution: Solution) -> dict[str, str]:
+def _fixed_by_user(solution: Solution) -> dict[str, str]:
     return {name: "fixed" for name, prior in solution.model.recipe.priors.items() if isinstance(prior, float)}
 
 
@@ -94,7 +88,7 @@ def _held(solution: Solution, zero: Sequence[str] = ()) -> dict[str, str]:
 def _hyperparameters(solution: LatentSolution) -> Table:
     hyper, remarks = Fit(solution).hyper(), _held(solution, at_zero(solution))
     # A parameter that is fixed at a bound is held just inside it, and the user's own number says more.
-    for name in hyper.index.intersection(list(_fixed_coefficients(solution))):
+    for name in hyper.index.intersection(list(_fixed_by_user(solution))):
         hyper.loc[name, "estimate"] = solution.model.recipe.priors[name]
     return _estimates("Hyperparameters", hyper, remarks, "hyper()")
 
@@ -104,12 +98,12 @@ def _terms(solution: LatentSolution) -> Table:
     for spec, term in zip(solution.model.specs, solution.model.terms, strict=True):
         groups = "" if term.subjects is None else f"{term.subjects.max() + 1:,}"
         rows.append([term.name, f"{term.size:,}", groups, spec.kind])
-    return Table(["Latent terms", "nodes", "groups", ""], rows)
+    return Table(["Latent terms", "nodes", "groups" * any(row[2] for row in rows), ""], rows)
 
 
 def _layers(solution: MultiscaleSolution) -> str:
     field, unit = solution.field, " km" if solution.coordinates.lonlat else ""
-    broad, narrow = (_numbers([each])[0] for each in field.bandwidths[[0, -1]])
+    broad, narrow = (_number(each, 3) for each in field.bandwidths[[0, -1]])
     return (
         f"{solution.model.specs[0].label} has {len(field.bandwidths)} layers, with bandwidths from {broad} down to "
         f"{narrow}{unit}, over {field.starts[-1] - field.starts[-2]:,} sites. It has no evidence, and the intervals "
@@ -124,7 +118,7 @@ def _estimates(title: str, table: pd.DataFrame, remarks: Mapping[str, str], memb
     cells = []
     for name, (estimate, error, lower, upper) in zip(shown.index, shown.to_numpy(), strict=True):
         bare = name in remarks or math.isnan(error)
-        cells.append([*_numbers([estimate]), "", "", ""] if bare else _numbers([estimate, error, lower, upper]))
+        cells.append([_number(estimate), "", "", ""] if bare else _numbers(estimate, error, lower, upper))
     columns = [_aligned(column) for column in zip(*cells, strict=True) if any(column)]
     rows = [[name, *row, remarks.get(name, "")] for name, *row in zip(shown.index, *columns, strict=True)]
     heading = [title, *["estimate", "std_error", "2.5%", "97.5%"][: len(columns)], ""]
@@ -134,37 +128,29 @@ def _estimates(title: str, table: pd.DataFrame, remarks: Mapping[str, str], memb
     return Table(heading, rows, f"{hidden:,} more rows are in {member}.")
 
 
-def _numbers(values: Sequence[float]) -> list[str]:
-    """An estimate, and any standard error and limits, to the place where three digits of its uncertainty end."""
-    estimate, *rest = values
-    if not rest:
-        return ["0" if abs(estimate) < 1e-50 else "inf" if estimate > 1e50 else f"{estimate:.{_digits(estimate)}g}"]
-    # A heavy tail can make the sd far wider than the distance to the nearer limit.
-    sizes = [size for size in (rest[0], estimate - rest[1], rest[2] - estimate) if 1e-50 < size < math.inf]
-    decimals = 2 - math.floor(math.log10(min(sizes, default=1.0)))
+def _numbers(estimate: float, error: float, lower: float, upper: float) -> list[str]:
+    """A row of a table, to the place where three digits of its uncertainty end."""
+    # A heavy tail can make the sd and one limit far larger than the distance to the other limit.
+    size = min((size for size in (error, estimate - lower, upper - estimate) if 0 < size < math.inf), default=1.0)
+    decimals = 2 - math.floor(math.log10(size))
     return [
-        f"{value:z.{max(decimals, 0)}f}" if decimals <= 6 and abs(value) < 1e8 else _scientific(value, decimals)
-        for value in values
+        f"{value:z.{max(decimals, 0)}f}"
+        if -4 < decimals < 7 and abs(value) < 100 * (abs(estimate) + size)
+        else _number(value, 3)
+        for value in (estimate, error, lower, upper)
     ]
 
 
-def _digits(value: float) -> int:
-    """Four significant digits, or all of a whole part of moderate size."""
-    return len(f"{abs(value):.0f}") if 1e4 <= abs(value) < 1e8 else 4
-
-
-def _scientific(value: float, decimals: int) -> str:
-    ordinary = 1e-50 < abs(value) < 1e50
-    return (
-        f"{value:.{min(max(math.floor(math.log10(abs(value))) + decimals, 2), 3)}e}"
-        if ordinary
-        else _numbers([value])[0]
-    )
+def _number(value: float, digits: int = 4) -> str:
+    """A number to some significant digits. An sd at zero is held at 1e-100, and its precision at 1e200."""
+    if value and not 1e-50 < abs(value) < 1e50:
+        return f"{value * math.inf if abs(value) > 1 else value * 0:zg}"
+    return f"{value:.0f}" if 10**digits <= abs(value) < 1e6 else f"{value:.{digits}g}"
 
 
 def _aligned(column: Sequence[str]) -> list[str]:
     """Numbers padded on the right, so that their decimal points line up."""
-    tails = [len(text) - len(text.partition(".")[0]) for text in column]
+    tails = [len(text) - len(re.split("[.e]", text)[0]) for text in column]
     return [text + " " * (max(tails) - tail) for text, tail in zip(column, tails, strict=True)]
 
 

@@ -91,8 +91,8 @@ class Contrasts(Term):
 
         return extension
 
-    def refined(self, values: Floats) -> TermSpec | None:
-        return self.term.refined(values)
+    def refined(self, values: Floats, information: Floats) -> TermSpec | None:
+        return self.term.refined(values, information)
 
 
 def _places(blocks: Ints) -> Ints:

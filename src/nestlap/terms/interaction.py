@@ -63,9 +63,10 @@ class SpaceTime(Product):
         self.spec = spec
         super().__init__(spec.label, _margin(spec.space, context), _margin(spec.time, context), context)
 
-    def refined(self, values: Floats) -> TermSpec | None:
+    def refined(self, values: Floats, information: Floats) -> TermSpec | None:
         space_values, time_values = self.factor_values(values)
-        space, time = self.left.term.refined(space_values), self.right.term.refined(time_values)
+        scaled = information * values[0] ** 2  # the factors have unit scale
+        space, time = self.left.term.refined(space_values, scaled), self.right.term.refined(time_values, scaled)
         if space is None and time is None:
             return None
         return replace(self.spec, space=_factor(space or self.spec.space), time=_factor(time or self.spec.time))

@@ -137,8 +137,8 @@ class Wrapped(Term):
     def report(self, values: Floats) -> dict[str, Floats]:
         return self.inner.report(values)
 
-    def refined(self, values: Floats) -> TermSpec | None:
-        return self.inner.refined(values)
+    def refined(self, values: Floats, information: Floats) -> TermSpec | None:
+        return self.inner.refined(values, information)
 
 
 class VaryingCoefficient(Wrapped):
@@ -147,6 +147,9 @@ class VaryingCoefficient(Wrapped):
     def __init__(self, inner: Term, encoder: Encoder) -> None:
         super().__init__(inner, _scale_rows(inner.design, encoder.matrix[:, 0]))
         self.encoder = encoder
+
+    def refined(self, values: Floats, information: Floats) -> TermSpec | None:
+        return self.inner.refined(values, information * self.encoder.matrix[:, 0] ** 2)
 
     def extend(self, frame: pd.DataFrame) -> Callable[[Floats], Extension]:
         column, plain = self.encoder.encode(frame)[:, 0], self.inner.extend(frame)

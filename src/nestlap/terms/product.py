@@ -159,8 +159,8 @@ class Copies(Product):
         groups = Margin(Grouped((group_var,)).build(context), [group_var])
         super().__init__(spec.label, groups, Margin(single, spec.columns), context)
 
-    def refined(self, values: Floats) -> TermSpec | None:
-        return self.right.term.refined(values)
+    def refined(self, values: Floats, information: Floats) -> TermSpec | None:
+        return self.right.term.refined(values, information)
 
 
 def _within_budget(left: Margin, right: Margin) -> tuple[Margin, Margin]:

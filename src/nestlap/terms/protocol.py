@@ -107,8 +107,11 @@ class Term(LatentPrior):
         """The parameters on the user's scale, by name, from values of shape (..., d)."""
         return {parameter.name: values[..., i] for i, parameter in enumerate(self.parameters)}
 
-    def refined(self, values: Floats) -> "TermSpec | None":
-        """A finer specification, if this term's resolution is too coarse for the fitted values."""
+    def refined(self, values: Floats, information: Floats) -> "TermSpec | None":
+        """A finer specification, if this term's resolution is too coarse for the fitted values.
+
+        `information` is the curvature of each row's log-likelihood in this term.
+        """
         return None
 
 

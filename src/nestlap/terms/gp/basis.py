@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _MARGIN = 0.02  # of the box's length
 _FLAT = 3000.0  # kilometres across which a map projection is within 1% of the chords
-_ASSUMED_NOISE = 0.3  # of the field's sd
 _NODES_PER_SITE = 2  # past which neighbours are the better choice
 _SLACK = 1.15  # a shortfall that is not worth a refit
 
@@ -97,7 +96,7 @@ class BasisField(Field):
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         super().__init__(spec, layout, context)
-        self.box, self.copies, self._weights = Box(layout), len(layout.group_sizes), context.weights
+        self.box, self.copies = Box(layout), len(layout.group_sizes)
         resolution, buffer = self.first_guess()
         self.resolution, self.buffer = spec.resolution or resolution, spec.buffer or buffer
         self.size = self.count(self.resolution, self.buffer)
@@ -135,14 +134,9 @@ class BasisField(Field):
         used = np.flatnonzero(abs(weights).sum(axis=0))
         return weights[:, used] @ self._inside(self.support.places.take(used))
 
-    def refined(self, values: Floats, information: Floats | None = None) -> "GaussianProcess | None":
-        """A finer or wider basis, if the fit calls for one.
-
-        `information` is the curvature of each row's log-likelihood in the field. Without it, the
-        noise of a row is taken to be a fixed share of the field's sd.
-        """
+    def refined(self, values: Floats, information: Floats) -> "GaussianProcess | None":
         sd, range_ = values
-        precision = self._weights / _ASSUMED_NOISE**2 if information is None else sd**2 * np.maximum(information, 0)
+        precision = sd**2 * np.maximum(information, 0)
         wanted = self.oversampling * self._needed_frequency(range_, precision) * self.box.length / np.pi
         reach = self.ranges_in_buffer * range_ / self.box.length
         if wanted <= _SLACK * self.resolution and reach <= _SLACK * self.buffer:
