@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from nestlap.assembly import Assembly, assemble
 from nestlap.control import Control
 from nestlap.errors import ModelError, unknown, warn
