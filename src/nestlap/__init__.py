@@ -13,6 +13,7 @@ from nestlap.terms.coarse_to_fine import spatial_cf
 from nestlap.terms.gp import spatial_gp
 from nestlap.terms.interaction import iid, spatiotemporal
 from nestlap.terms.temporal import smooth, temporal_ar1, temporal_ou, temporal_rw1, temporal_rw2
+from nestlap.workflows import cross_validate, fit_by, rolling_origin, spatial_blocks
 
 __version__ = "0.1.0"
 
@@ -24,11 +25,15 @@ __all__ = [
     "ModelWarning",
     "adjacency_from_polygons",
     "compare_models",
+    "cross_validate",
     "family",
     "fit",
+    "fit_by",
     "iid",
     "load",
+    "rolling_origin",
     "smooth",
+    "spatial_blocks",
     "spatial_bym2",
     "spatial_car",
     "spatial_cf",

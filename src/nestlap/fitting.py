@@ -91,6 +91,16 @@ def callers_scope() -> Mapping[str, Any]:
     return ChainMap(dict(frame.f_locals), frame.f_globals)
 
 
+def checked_control(mode: str, control: Control | None) -> Control:
+    """The control to use, once it and the mode are known to be valid."""
+    if mode not in _MODES:
+        raise unknown("mode", mode, _MODES)
+    control = Control() if control is None else control
+    if not isinstance(control, Control):
+        raise ModelError(f"control must be a nestlap.Control, such as Control(threads=1), not {control!r}.")
+    return control
+
+
 def fit_in_scope(
     scope: Mapping[str, Any],
     formula: str,
@@ -102,11 +112,7 @@ def fit_in_scope(
     **options: Any,
 ) -> Fit | CoarseToFineFit:
     """`fit`, with the formula's functions and term options looked up in `scope`."""
-    if mode not in _MODES:
-        raise unknown("mode", mode, _MODES)
-    control = Control() if control is None else control
-    if not isinstance(control, Control):
-        raise ModelError(f"control must be a nestlap.Control, such as Control(threads=1), not {control!r}.")
+    control = checked_control(mode, control)
     with Workers(control.threads, control.progress) as workers:
         model = Model(formula, data, family, maximum_likelihood=mode == "ml", scope=scope, **options)
         if any(isinstance(spec, CoarseToFine) for spec in model.specs):

@@ -120,12 +120,17 @@ def per_row_argument(given: Any, argument: str, data: pd.DataFrame) -> str | Flo
             f"{argument}= takes a column's name or one number for each of the {len(data)} rows, "
             f"and was given something of shape {np.shape(given)}."
         )
+    require_aligned(given, argument, data)
+    return numeric(pd.Series(given if isinstance(given, pd.Series) else np.asarray(given), name=argument)).copy()
+
+
+def require_aligned(given: Any, argument: str, data: pd.DataFrame) -> None:
+    """Refuse a Series whose labels and positions would match it to different rows."""
     if isinstance(given, pd.Series) and _reordered(given.index, data.index):
         raise ModelError(
             f"{argument}= has the data's row labels in another order. Pass {argument}.loc[data.index] to match "
             f"by label, or {argument}.to_numpy() to match by position."
         )
-    return numeric(pd.Series(given if isinstance(given, pd.Series) else np.asarray(given), name=argument)).copy()
 
 
 def _reordered(first: pd.Index, second: pd.Index) -> bool:

@@ -40,7 +40,9 @@ def to_arviz(solution: LatentSolution, count: int, rng: np.random.Generator) -> 
         "log_likelihood": {response: variable(log_likelihood, data_row=rows)},
         "observed_data": {response: xarray.DataArray(likelihood.observations.y.copy(), {"data_row": rows}, "data_row")},
     }
-    datasets = {group: xarray.Dataset(each, attrs={"inference_library": "nestlap"}) for group, each in groups.items()}
+    datasets: dict[str, Any] = {
+        group: xarray.Dataset(each, attrs={"inference_library": "nestlap"}) for group, each in groups.items()
+    }
     # ArviZ 1 replaced its own container by xarray's.
     return (
         arviz.InferenceData(**datasets) if arviz.__version__.startswith("0.") else xarray.DataTree.from_dict(datasets)

@@ -168,7 +168,7 @@ def variance_shares(solution: LatentSolution, level: float, rng: np.random.Gener
         parts.append(_Spread([model.terms[i].design for i in terms], own, shares))
     counts, variances = np.bincount(solution.points(rng, int(np.clip(2 * _BATCH // (size + 1), 200, 4000)))), []
     with solution.workers("Drawing") as workers:
-        for point in np.flatnonzero(counts):
+        for point in np.flatnonzero(counts).tolist():
             joint, mean = mixture.joint(point), solution.posterior.means[point, :, None]
             for first in range(0, counts[point], batch := max(_BATCH // (size + 1), 1)):
                 workers.tick()

@@ -94,7 +94,7 @@ def _split_strings(values: Any) -> list[Any]:
 
 
 def _join_strings(distinct: list[str], codes: np.ndarray, dtype: str) -> Any:
-    return pd.Series(distinct, dtype=dtype).array.take(codes, allow_fill=True)  # type: ignore[arg-type]
+    return pd.Series(distinct, dtype=dtype).array.take(codes, allow_fill=True)
 
 
 def _split_arrow(values: Any) -> list[Any]:
@@ -194,7 +194,7 @@ FORMS: dict[str, Form] = {
     "timestamp": Form(
         pd.Timestamp,
         attrgetter("asm8", "tz"),
-        lambda when, zone: pd.Timestamp(when) if zone is None else pd.Timestamp(when, tz="UTC").tz_convert(zone),
+        lambda when, zone: pd.DatetimeIndex([when], tz="UTC").tz_convert(zone)[0],
     ),
     "duration": Form(pd.Timedelta, lambda value: [value.asm8], pd.Timedelta),
     "period": Form(

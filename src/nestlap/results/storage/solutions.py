@@ -54,7 +54,7 @@ def save(solution: Solution, path: str | os.PathLike[str]) -> None:
     archive.write(Path(path), document, arrays)
 
 
-def restore(path: str | os.PathLike[str], scope: Mapping[str, Any] | None) -> Solution:
+def restore(path: str | os.PathLike[str], scope: Mapping[str, Any] | None) -> LatentSolution | MultiscaleSolution:
     """The solution in a file. `scope` has the caller's functions, and is None unless the file is trusted."""
     path = Path(path)
     document, arrays = archive.read(path)
@@ -86,7 +86,7 @@ def _spelled_prior(name: str, prior: Any) -> Any:
         return prior
     from scipy import stats
 
-    if type(prior.dist) is not type(getattr(stats, prior.dist.name, None)):
+    if type(prior.dist) is not type(vars(stats).get(prior.dist.name)):
         raise ModelError(
             f"This fit cannot be saved, since the prior of {name!r} is not one of scipy.stats' named distributions. "
             "Store the fit with pickle."
@@ -100,7 +100,7 @@ def _frozen_prior(spelled: Any) -> Any:
     from scipy import stats
 
     name, arguments, keywords = spelled
-    if not isinstance(distribution := getattr(stats, name, None), stats.rv_continuous):
+    if not isinstance(distribution := vars(stats).get(name), stats.rv_continuous):
         raise ModelError(f"This file has the prior {name!r}, which scipy.stats lacks here. Upgrade SciPy.")
     return distribution(*arguments, **keywords)
 
