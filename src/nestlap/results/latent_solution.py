@@ -144,7 +144,7 @@ class Combination(Predictor):
         covariance, (mean, variance) = self.mixture.joint(point), self.moments(point)
         deviations = np.empty((count, len(mean)))
         roots = [extension.root() for extension in extensions if extension.variance.any()]
-        for first in range(0, count, size := max(2**22 // max(design.shape), 1)):
+        for first in range(0, count, size := max(2**22 // max(*design.shape, 1), 1)):
             some = min(size, count - first)
             part = design @ self.mixture.deviations(covariance, rng, some)
             for root in roots:
