@@ -146,8 +146,9 @@ class Result:
         ----------
         what : str, optional
             A term's name, "coefficients", "hyper", "trajectories" or "residuals", and for a
-            coarse-to-fine fit "scales" or "validation". By default, one panel for each latent term.
-        ax : Axes, optional
+            coarse-to-fine fit "scales" or "validation". By default, every latent term.
+        ax : Axes or array of Axes, optional
+            A single one is split if the plot has several panels.
         **options
             Those of the chosen plot, such as `level`, or `regions` for the polygons of a map.
         """

@@ -133,12 +133,15 @@ def _numbers(estimate: float, error: float, lower: float, upper: float) -> list[
     # A heavy tail can make the sd and one limit far larger than the distance to the other limit.
     size = min((size for size in (error, estimate - lower, upper - estimate) if 0 < size < math.inf), default=1.0)
     decimals = 2 - math.floor(math.log10(size))
-    return [
-        f"{value:z.{max(decimals, 0)}f}"
-        if -4 < decimals < 7 and abs(value) < 100 * (abs(estimate) + size)
-        else _number(value, 3)
-        for value in (estimate, error, lower, upper)
-    ]
+
+    def written(value: float) -> str:
+        if not abs(value) < 100 * (abs(estimate) + size):
+            return _number(value, 3)
+        if -4 < decimals < 7:
+            return f"{value:z.{max(decimals, 0)}f}"
+        return f"{value:.{math.floor(math.log10(max(abs(value), size))) + decimals}e}"
+
+    return [written(value) for value in (estimate, error, lower, upper)]
 
 
 def _number(value: float, digits: int = 4) -> str:
