@@ -69,7 +69,8 @@ def test_shares_equal_those_of_the_draws():
 
 
 @pytest.mark.parametrize(
-    ("formula", "shares"), [("real ~ 1", [1]), ("real ~ (1 | g)", [0, 1]), ("real ~ 0 + (1 | g)", [0, 1])]
+    ("formula", "shares"),
+    [("real ~ 1", [1]), ("real ~ 0 + offset(x)", [1]), ("real ~ (1 | g)", [0, 1]), ("real ~ 0 + (1 | g)", [0, 1])],
 )
 def test_a_constant_fixed_part(formula, shares):
     fit = nl.fit(formula, DATA)

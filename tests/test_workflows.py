@@ -131,6 +131,7 @@ def test_held_out_scores_compare_a_coarse_to_fine_model():
         ({"folds": np.zeros(120)}, "2 labels"),
         ({"folds": nl.rolling_origin("t", 6)}, "7 times"),
         ({"folds": nl.spatial_blocks(["east", "north"], size=5)}, "Lower size"),
+        ({"folds": nl.spatial_blocks(["east", "north"], buffer=5)}, "no site to fit"),
         ({"folds": "h"}, "failed in the fold 0.*h"),
         ({"n_jobs": 0}, "n_jobs"),
         ({"famly": "poisson"}, "Did you mean 'family'"),

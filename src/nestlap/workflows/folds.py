@@ -81,11 +81,11 @@ class SpatialBlocks(Scheme):
         if not self.buffer:
             return _against_the_rest(folds[sites.codes])
 
-        def training(fold: int) -> Mask:
-            distances, _ = KDTree(points[folds == fold]).query(points, distance_upper_bound=self.buffer)
-            return np.isinf(distances)[sites.codes]
-
-        return Folds(pd.RangeIndex(self.k), folds[sites.codes], training)
+        trees = (KDTree(points[folds == fold]) for fold in range(self.k))
+        clear = [np.isinf(tree.query(points, distance_upper_bound=self.buffer)[0]) for tree in trees]
+        if not all(each.any() for each in clear):
+            raise ModelError(f"A buffer of {self.buffer:g} leaves some fold with no site to fit. Lower it, or raise k.")
+        return Folds(pd.RangeIndex(self.k), folds[sites.codes], lambda fold: clear[fold][sites.codes])
 
 
 def _halved(points: Floats, count: int) -> Ints:
