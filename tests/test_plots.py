@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import catalogue
 import matplotlib
@@ -9,10 +10,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
+from matplotlib.collections import LineCollection, PolyCollection
 from scipy import stats
 
 import nestlap as nl
 from nestlap.results.plots import shapes, values
+from nestlap.terms.protocol import TermSpec
 
 matplotlib.use("Agg")
 
@@ -46,6 +49,27 @@ def limits(table):
 def test_every_term_plots(term):
     axes = np.ravel(catalogue.fit(term, "gaussian", mode="laplace").plot())
     assert all(ax.has_data() and ax.get_title() for ax in axes)
+
+
+@dataclass(frozen=True)
+class Own(TermSpec):
+    """Independent effects of t, of any kind, with an index that has no name."""
+
+    kind: str = "temporal"
+    label = "own"
+    index_columns = ("t",)
+
+    def build(self, context):
+        term = nl.iid("t").build(context)
+        effects = term.effects()
+        term.name, term.effects = self.label, lambda: effects._replace(labels=effects.labels.rename(None))
+        return term
+
+
+@pytest.mark.parametrize("kind", ["temporal", "spatial", "grouped"])
+def test_a_users_term_is_drawn_by_its_kind(kind):
+    ax = nl.fit("real ~ x", DATA, latent=Own(kind)).plot("own")
+    assert isinstance(ax.collections[0], PolyCollection if kind == "temporal" else LineCollection)
 
 
 @pytest.mark.parametrize(("term", "name"), [("rw2", "rw2(t)"), ("smooth", "s(z)")])
