@@ -15,7 +15,7 @@ from nestlap.inference.approximation import Unsettled
 from nestlap.inference.bayes import Bayes
 from nestlap.inference.maximum_likelihood import MaximumLikelihood
 from nestlap.inference.posterior import Posterior
-from nestlap.inference.workers import Workers
+from nestlap.workers import Workers
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.model import Model
 from nestlap.results.coarse_to_fine_fit import CoarseToFineFit

@@ -10,16 +10,17 @@ from nestlap.arrays import Floats, Ints
 from nestlap.inference.approximation import Approximation, Unsettled
 from nestlap.inference.integration import Integral, gaussian_frame, integrate, star
 from nestlap.inference.laplace import average_information, laplace
-from nestlap.inference.methods import LAPLACE, Method, discrepancy, refinements
+from nestlap.inference.methods import LAPLACE, PROPAGATION, Method, carrying, discrepancy, with_corrections
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
+from nestlap.inference.propagation import propagate
 from nestlap.inference.search import Chart, Objective, Point, maximise
-from nestlap.inference.workers import Workers
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.parameters import Parameter
+from nestlap.workers import Workers
 
 _NEAR_THE_MODE = 0.01  # a squared distance in posterior sds; the design makes up the rest
-_NARROW = 0.15  # a posterior sd, in prior sds, within which a method's error is as good as linear
+_WIDE = 0.15  # a posterior sd, in prior sds, over which a method's error changes markedly
 
 
 class Bayes:
@@ -76,33 +77,33 @@ class Bayes:
                 )
         return self._integrated(LAPLACE, objective, start, reason, tolerance)
 
+    def _probe(self, mode: Point) -> Floats:
+        """Where to measure a method's error. Larger variances are harder, and a wide posterior reaches them."""
+        spread = np.sqrt(np.linalg.inv(self.curvature).diagonal())
+        return mode.z + spread * (spread > _WIDE)
+
     def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> tuple[Method, Objective, Point, str]:
-        """Measure each method against the best, where Laplace's is likeliest to be off."""
-        covariance = np.linalg.inv(self.curvature)
-        spread = np.sqrt(covariance.diagonal())
-        narrow, probe = bool((spread < _NARROW).all()), self.mode
-        if not narrow:  # larger variances are harder, and a wide posterior reaches them
-            probe = self._point(probe.z + spread * (spread >= _NARROW), partial(laplace, start=probe.state.centre))
-        methods = [(LAPLACE, probe.state), *refinements(probe.state, groupings)]
-        points = [self._with_prior(probe.z, found) for _, found in methods]
-        best, errors = points[-1], []
-        for (method, _), point in zip(methods[:-1], points, strict=False):
-            pull = best.gradient - point.gradient
-            errors.append(error := discrepancy(point.state, best.state, float(np.sqrt(pull @ covariance @ pull))))
-            if (
-                not forced
-                and error.sds < 0.03
-                and error.means < 0.1 + 0.4 * narrow
-                and error.hyperparameters < 0.1 + 1.4 * narrow
-            ):
-                objective, start = _carrying(self._objective(method), _light(point), _light(best))
-                reason = (
-                    f"Laplace was off by {errors[0]}, so {method.description} was used, with its small error carried."
-                )
-                return method, objective, start, reason
-        method = methods[-1][0]
-        reason = f"Laplace was off by {errors[0]}, {'and' if forced else 'so'} {method.description} was {'asked for' if forced else 'used'}."
-        return method, self._objective(method), _light(best), reason
+        """The cheapest method whose error, measured against the best, can be carried; with its objective and a start."""
+        z, plain = self._probe(self.mode), self.mode
+        if (z != plain.z).any():
+            plain = self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
+        propagated, options = propagate(plain.state.prior, plain.state.sites), [(LAPLACE, plain)]
+        refined = self._with_prior(z, propagated.approximation)
+        laplaces = discrepancy(plain, refined, np.linalg.inv(self.curvature))
+        if forced or not laplaces.constant:  # the corrections are then measured near EP's own mode
+            mode, self.curvature, _ = maximise(self._objective(PROPAGATION), _light(refined), self.curvature, 0.3, 0.03)
+            z, options = self._probe(mode), []
+            propagated = propagate(Prior(self.problem, self.chart.values(z)), mode.state.resume)
+        options += [(method, self._with_prior(z, found)) for method, found in with_corrections(propagated, groupings)]
+        (finest, best), why = options.pop(), "was asked for" if forced else "was used"
+        for method, point in options:
+            error = discrepancy(point, best, np.linalg.inv(self.curvature))
+            laplaces = error if method is LAPLACE else laplaces
+            if error.constant:
+                reason = f"Laplace was off by {laplaces}; {method.description} {why}, plus the error that {finest.description} found in it."
+                return method, *carrying(self._objective(method), point, best), reason
+        reason = f"Laplace was off by {laplaces}; {finest.description} {why}."
+        return finest, self._objective(finest), _light(best), reason
 
     def _evaluate(self, method: Method) -> Callable:
         return partial(self.workers.map, work=self.problem.work + method.extra_work)
@@ -113,8 +114,6 @@ class Bayes:
         converged = self.converged
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
-            # Every prediction pays for each point that is kept, and a large model's nodes hardly depend on which.
-            most_kept = int(min(48, 2e8 / self.problem.work))
             integral = integrate(
                 objective,
                 self._evaluate(method),
@@ -164,15 +163,3 @@ def _light(point: Point) -> Point:
 
 def _single(point: Point, draws: Floats, log_evidence: float) -> Integral:
     return Integral([point], np.ones(1), 0, draws, np.full(len(draws), 1 / len(draws)), log_evidence)
-
-
-def _carrying(objective: Objective, rough: Point, fine: Point) -> tuple[Objective, Point]:
-    """A cheap objective plus its error as measured at one point, taken as linear, and its value at that point."""
-    pull, moved, rise = fine.gradient - rough.gradient, fine.state.mean - rough.state.mean, fine.height - rough.height
-    origin, skew = fine.z, fine.state.skew
-
-    def carried(point: Point) -> Point:
-        state = point.state._replace(mean=point.state.mean + moved, skew=skew)
-        return Point(point.z, point.height + rise + pull @ (point.z - origin), point.gradient + pull, state)
-
-    return lambda z, near: carried(objective(z, near)), carried(rough)

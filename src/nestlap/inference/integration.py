@@ -13,6 +13,7 @@ from nestlap.inference.warp import Warp
 
 Evaluate = Callable[[Callable[[Floats], Point | None], Floats], list[Point | None]]  # maps a task over rows of z
 
+_DEAR = 1e6  # operations in one evaluation
 _MOST_OBSERVATIONS = 1600  # heights and slopes in the surrogate, whose cost grows with their cube
 
 
@@ -112,7 +113,7 @@ def integrate(
     closed: Mask,
     noise: float,
     tolerance: float,
-    most_kept: int,
+    work: float,
 ) -> Integral:
     """Explore a log posterior from near its mode.
 
@@ -128,20 +129,24 @@ def integrate(
     most = min(12 + 30 * dimension, _MOST_OBSERVATIONS // (dimension + 1))
     # A posterior that is wide beside its prior is seldom as Gaussian as a few points make it look.
     suspicion = 4 * len(points) * np.linalg.norm(frame.root, axis=1).max()
+    sample, change = surrogate.sample(1024), 1.0
     while True:
-        sample = surrogate.sample(1024)
         surrogate = Surrogate(warp, Frame.fitted(sample.u, sample.weights), *_arrays(points), noise)
         batch = min(max(2, 2 * dimension, len(points) // 6 * 2), most - len(points))
         if batch < 2:
             break
         wanted, missing = surrogate.least_known(batch, suspicion / len(points))
-        if missing < tolerance:
+        # The surrogate's doubt is cautious. Where points are dear, a last batch that changed little outweighs some of it.
+        if missing < tolerance * (4 if work > _DEAR and change < 0.4 * tolerance else 1):
             break
         points += _visit(objective, evaluate, points, frame, wanted)
-        surrogate = Surrogate(warp, surrogate.frame, *_arrays(points), noise)
+        sample = Surrogate(warp, surrogate.frame, *_arrays(points), noise).sample(1024)
+        change = 0.5 * np.abs(sample.weights - surrogate.sample(1024).weights).sum()
     sample = surrogate.sample(2048 if dimension == 1 else 8192)
     warped = Frame.fitted(sample.u, sample.weights)
     standard = warped.standard(warp(_arrays(points)[0]).u)
+    # Every prediction pays for each point that is kept, and a large model's nodes hardly depend on which.
+    most_kept = int(min(48, 2e8 / work))
     kept, weights = _thinned(standard, warped.standard(sample.u), sample.weights, max(most_kept, 2 * dimension + 1))
     typical = int((standard[kept] ** 2).sum(axis=1).argmin())
     return Integral([points[i] for i in kept], weights, typical, sample.z, sample.weights, sample.log_integral)

@@ -11,15 +11,15 @@ from dataclasses import replace
 import numpy as np
 from scipy import linalg
 
-from nestlap.arrays import Floats
+from nestlap.arrays import Floats, Mask
 from nestlap.inference.approximation import Approximation
 from nestlap.inference.laplace import average_information, laplace
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.search import Chart, Point, attempt, maximise
 from nestlap.inference.surrogate import Frame
-from nestlap.inference.workers import Workers
 from nestlap.parameters import Parameter
+from nestlap.workers import Workers
 
 _AT_THE_OPTIMUM = 1e-6  # a squared distance in standard errors
 _DIFFERENCE = 0.01  # the step of the Hessian's finite differences, in standard errors
@@ -97,7 +97,7 @@ class MaximumLikelihood:
             if not self._escaped(axes @ vectors, eigenvalues):
                 break
         # No direction is left wider than the search's coordinates mean anything.
-        widest = _FLAT * ((axes @ vectors)[self.hyper] ** 2).sum(axis=0)
+        widest = 0.3 * _FLAT * ((axes @ vectors)[self.hyper] ** 2).sum(axis=0)
         root = vectors / np.sqrt(np.maximum(eigenvalues, np.maximum(widest, 1e-3)))
         found, sampling = self.best, moves @ root
         if not len(self.tilted):
@@ -105,7 +105,7 @@ class MaximumLikelihood:
         fixed, z = sampling[self.problem.fixed], self.optimum.z[self.hyper]
         draws, errors = z[None], (axes @ root)[self.hyper]
         if len(z):
-            draws = Frame(z, np.linalg.cholesky(errors @ errors.T)).sample(2048)
+            draws = _sampling_draws(z, errors, self.chart.closed.sum(axis=1) == 1)
         return Posterior.of(
             [Component.of(replace(found, mean=found.centre))._replace(fixed_covariance=fixed @ fixed.T)],
             weights=np.ones(1),
@@ -137,3 +137,13 @@ class MaximumLikelihood:
                 self._ascend(there, (inverse.T * np.maximum(np.abs(curvatures), 0.01)) @ inverse)
                 return True
         return False
+
+
+def _sampling_draws(z: Floats, errors: Floats, scales: Mask) -> Floats:
+    """Wald's distribution of the estimates. That of an sd is logarithmic only beyond two standard errors from zero."""
+    draws = Frame(z, np.linalg.cholesky(errors @ errors.T)).sample(2048)
+    size, slope = np.sinh(z[scales]), np.cosh(z[scales])
+    knee = 2 * slope * np.linalg.norm(errors[scales], axis=1)
+    moved = np.arcsinh(size / knee) + (draws - z)[:, scales] * slope / np.hypot(size, knee)
+    draws[:, scales] = np.arcsinh(knee * np.sinh(moved))
+    return draws

@@ -1,18 +1,20 @@
 """The approximations to p(x | y, θ), from cheap to accurate, and the measurement that chooses among them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nestlap.arrays import Floats, Ints
-from nestlap.inference.approximation import Approximation
+from nestlap.inference.approximation import Approximation, Sites
 from nestlap.inference.correction import Corrector, corrected
-from nestlap.inference.covariance import Covariance
+from nestlap.inference.covariance import Covariance, inverse_root
 from nestlap.inference.laplace import laplace
 from nestlap.inference.posterior import Component
 from nestlap.inference.problem import Prior
-from nestlap.inference.propagation import propagate
+from nestlap.inference.propagation import Propagated, propagate
+from nestlap.inference.search import Objective, Point
 from nestlap.inference.separation import SeparationCorrector
 from nestlap.inference.subjects import SubjectCorrector
 
@@ -32,17 +34,14 @@ LAPLACE = Method(
 )
 
 
-def refinements(found: Approximation, groupings: Sequence[Ints | None]) -> list[tuple[Method, Approximation]]:
-    """The methods beyond Laplace's that apply to a model, each with its answer at the same hyperparameters."""
-    problem, propagated = found.prior.problem, propagate(found.prior, found.sites)
-    plain = Method(
-        "ep",
-        "expectation propagation",
-        lambda prior, near, _: propagate(prior, near.resume).approximation,
-        0.01,
-        4 * problem.work,
-    )
-    subjects = SubjectCorrector(problem, groupings, propagated.gaussian.eta)
+PROPAGATION = Method(
+    "ep", "expectation propagation", lambda prior, near, _: propagate(prior, near.resume).approximation, 0.01
+)
+
+
+def with_corrections(propagated: Propagated, groupings: Sequence[Ints | None]) -> list[tuple[Method, Approximation]]:
+    """Expectation propagation and, where any apply, the same with its corrections, each with its answer."""
+    subjects = SubjectCorrector(propagated.approximation.prior.problem, groupings, propagated.gaussian.eta)
     separation = SeparationCorrector(propagated)
     wording: dict[Corrector, str] = {}
     if subjects.count:
@@ -50,15 +49,15 @@ def refinements(found: Approximation, groupings: Sequence[Ints | None]) -> list[
     if separation.count:
         wording[separation] = "along coefficients that the data barely bound"
     if not wording:
-        return [(plain, propagated.approximation)]
+        return [(PROPAGATION, propagated.approximation)]
     full = Method(
         "ep",
         f"expectation propagation corrected {' and '.join(wording.values())}",
         lambda prior, near, _: corrected(propagate(prior, near.resume), list(wording)),
         0.04,
-        plain.extra_work + subjects.work,
+        subjects.work,
     )
-    return [(plain, propagated.approximation), (full, corrected(propagated, list(wording)))]
+    return [(PROPAGATION, propagated.approximation), (full, corrected(propagated, list(wording)))]
 
 
 class Discrepancy(NamedTuple):
@@ -68,6 +67,7 @@ class Discrepancy(NamedTuple):
     means: float  # the move of coefficients and predictors, in posterior sds
     sds: float  # the relative change in their sds
     log_evidence: float
+    constant: bool  # whether it changes so little over the posterior that one measurement can be carried to all of it
 
     def __str__(self) -> str:
         return (
@@ -76,9 +76,12 @@ class Discrepancy(NamedTuple):
         )
 
 
-def discrepancy(rough: Approximation, fine: Approximation, hyperparameters: float) -> Discrepancy:
-    """Compare the marginals of every coefficient, and of all but the worst hundredth of the predictors."""
-    problem = fine.prior.problem
+def discrepancy(rough: Point, fine: Point, covariance: Floats) -> Discrepancy:
+    """Compare two approximations at one z, whose posterior has a given covariance.
+
+    It looks at every coefficient, and at all but the worst hundredth of the predictors.
+    """
+    problem = fine.state.prior.problem
 
     def variances(found: Approximation) -> Floats:
         fixed = found.covariance.columns(problem.fixed)[problem.fixed].diagonal()
@@ -86,10 +89,36 @@ def discrepancy(rough: Approximation, fine: Approximation, hyperparameters: floa
 
     def worst(misses: Floats) -> float:
         fixed, rows = np.split(np.abs(misses), [len(problem.fixed)])
-        return float(fixed.max(initial=np.quantile(rows, 0.99)))
+        return float(fixed.max(initial=np.partition(rows, -1 - len(rows) // 100)[-1 - len(rows) // 100]))
 
-    sd, moved = np.sqrt(variances(fine)), fine.mean - rough.mean
+    sd, moved, pull = np.sqrt(variances(fine.state)), fine.state.mean - rough.state.mean, fine.gradient - rough.gradient
     means = worst(np.concatenate([moved[problem.fixed], problem.design @ moved]) / sd)
-    return Discrepancy(
-        hyperparameters, means, worst(np.sqrt(variances(rough)) / sd - 1), abs(fine.log_evidence - rough.log_evidence)
-    )
+    sds, shift = worst(np.sqrt(variances(rough.state)) / sd - 1), float(np.sqrt(pull @ covariance @ pull))
+    # An error changes by about itself over one prior sd, and so by its share `width` over one posterior sd.
+    width = np.sqrt(covariance.diagonal()).max(initial=0.04)
+    drift = np.linalg.norm(pull * covariance.diagonal())
+    constant = bool(drift < 0.06 and shift < 3 and means * width < 0.04 and sds * max(width, 0.1) < 0.015)
+    return Discrepancy(shift, means, sds, abs(fine.height - rough.height), constant)
+
+
+def carrying(objective: Objective, rough: Point, fine: Point) -> tuple[Objective, Point]:
+    """A cheap objective plus its error as measured at one point, and its value there. Their states are components."""
+    before, after, problem = Component.of(rough.state), Component.of(fine.state), fine.state.prior.problem
+    origin, rise, pull = fine.z, fine.height - rough.height, fine.gradient - rough.gradient
+    old, new = before.sites.curvature, after.sites.curvature
+    stiffening = np.clip(np.divide(new, old, out=np.ones(len(old)), where=old * new > 0), 0.1, 10)
+    roots = [inverse_root(each.fixed_covariance)[0] for each in (after, before)]
+    widening = np.linalg.solve(roots[0].T, roots[1].T)  # takes one covariance of the coefficients to the other
+
+    def carried(point: Point) -> Point:
+        own: Component = point.state
+        eta = problem.predictor(own.centre)
+        state = own._replace(
+            mean=own.mean + after.mean - before.mean,
+            sites=Sites.through(eta, own.sites.slope(eta), own.sites.curvature * stiffening),
+            skew=after.skew,
+            fixed_covariance=widening @ own.fixed_covariance @ widening.T,
+        )
+        return Point(point.z, point.height + rise + pull @ (point.z - origin), point.gradient + pull, state)
+
+    return lambda z, near: carried(objective(z, near)), carried(replace(rough, state=before))

@@ -8,12 +8,13 @@ import numpy as np
 
 from nestlap.arrays import Floats, Ints, Mask
 from nestlap.likelihood import Likelihood
+from nestlap.workers import spread
 
 _REACH = 7.0  # the trapezoid rules span this many sds each way
 _COUNTS = np.array([5, 10, 17, 25, 33, 49, 65, 97, 145, 257])
 # The largest sd, in widths of the integrand, that each rule serves: Gauss–Hermite twice, then steps of 0.9 widths.
 _SERVES = np.r_[0.0, 0.6, 0.9 * (_COUNTS[2:-1] - 1) / (2 * _REACH)]
-_ELEMENTS = 2**15  # of one block of nodes × rows, which then stays in cache
+_ELEMENTS = 2**16  # of one block of nodes × rows, which then stays in cache
 
 
 class Rule(NamedTuple):
@@ -33,9 +34,9 @@ def _rule(tier: int) -> Rule:
     return Rule(nodes, weights / weights.sum())
 
 
-def batches(spread: Floats, easy: Mask | None = None) -> Iterator[tuple[Ints, Rule]]:
-    """Rows in blocks, each with a rule for sds of `spread` widths. The `easy` rows are all but polynomial."""
-    tiers = np.maximum(np.searchsorted(_SERVES, spread), 1)
+def batches(widths: Floats, easy: Mask | None = None) -> Iterator[tuple[Ints, Rule]]:
+    """Rows in blocks, each with a rule for sds of so many widths. The `easy` rows are all but polynomial."""
+    tiers = np.maximum(np.searchsorted(_SERVES, widths), 1)
     if easy is not None:
         tiers[easy] = 0
     counts = np.bincount(tiers)
@@ -65,15 +66,17 @@ def tilted(
     score: bool = False,
 ) -> Tilted:
     """Integrate exp(ℓ(η) − slope · δ + curvature · δ² / 2) against N(mean, sd²), where δ = η − mean."""
-    spread, share = sd / likelihood.width(values), curvature * sd**2
+    widths, share = sd / likelihood.width(values), curvature * sd**2
     site = np.array([np.ones(len(sd)), -slope * sd, 0.5 * share])
     raw, peaks = np.empty((4, len(sd))), np.empty(len(sd))
     scores = np.zeros((len(values) if score else 0, len(sd)))
-    for rows, (z, weights) in batches(spread, (spread < 0.5) & (spread * np.abs(share) < 0.02)):
+
+    def integrate(batch: tuple[Ints, Rule]) -> None:
+        rows, (z, weights) = batch
         part = likelihood.take(rows)
         eta = np.multiply.outer(z, sd[rows])
         eta += mean[rows]
-        density = np.column_stack([np.log(weights), z, z * z]) @ site[:, rows]
+        density = np.column_stack([np.log(weights), z, z * z]) @ site.take(rows, axis=1)
         density += part.kernel(eta, values)
         peaks[rows] = peak = density.max(axis=0)
         density -= peak
@@ -81,6 +84,8 @@ def tilted(
         raw[:, rows] = z ** np.arange(4)[:, None] @ density
         if len(scores):
             scores[:, rows] = np.einsum("dkn,kn->dn", part.parameter_derivatives(eta, values, 0)[0], density)
+
+    spread(integrate, batches(widths, (widths < 0.5) & (widths * np.abs(share) < 0.02)), 100.0 * len(sd))
     first, second, third = raw[1:] / raw[0]
     variance = np.maximum(second - first**2, 0.01)  # a narrower density falls between the nodes
     return Tilted(peaks + np.log(raw[0]), first, variance, third - first * (3 * second - 2 * first**2), scores / raw[0])

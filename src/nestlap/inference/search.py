@@ -87,7 +87,7 @@ def _updated(curvature: Floats, step: Floats, fall: Floats) -> Floats:
 
 def _advance(objective: Objective, here: Point, step: Floats, noise: float) -> Point | None:
     """Backtrack along a step until the objective rises."""
-    for _ in range(12):
+    for _ in range(3 if noise > 0.01 else 12):
         there, rise = attempt(objective, here.z + step, here), step @ here.gradient
         if there is not None and there.height - here.height >= 1e-3 * rise - noise:
             return there
@@ -132,7 +132,7 @@ def maximise(
         step /= max(1.0, np.abs(step[bounded]).max(initial=0.0) / _LONGEST_STEP)
         there = _advance(objective, here, step, noise + 1e-12 * abs(here.height))
         if there is None:
-            return here, matrix, gain < 0.01 + noise
+            return here, matrix, gain < 0.01 + 30 * noise
         if callable(curvature) and gain > 4:
             matrix = curvature(there)
         if not callable(curvature) or gain < 100:

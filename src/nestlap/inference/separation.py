@@ -27,9 +27,13 @@ class SeparationCorrector:
         if rows.size and problem.fixed.size:
             explained, _ = here.covariance.explained_by(problem.fixed)
             loadings = problem.design.take(rows) @ explained
-            while len(directions) < _MOST_DIRECTIONS and (variances := (loadings**2).sum(axis=1)).max() > wide:
+            # Where the latent terms hold most of a row's variance, they smooth the coefficients' posterior.
+            least = np.maximum(wide, 0.25 * here.sd[rows] ** 2)
+            while (
+                len(directions) < _MOST_DIRECTIONS and (open_ := (variances := (loadings**2).sum(axis=1)) > least).any()
+            ):
+                loadings, least, variances = loadings[open_], least[open_], variances[open_]
                 directions.append(loadings[variances.argmax()] / np.sqrt(variances.max()))
-                loadings = loadings[variances > wide]
                 loadings -= np.outer(loadings @ directions[-1], directions[-1])
         if directions:
             self.functionals = np.zeros((problem.size, len(directions)))
@@ -48,6 +52,8 @@ def _correct(line: Floats, propagated: Propagated, change: Correction) -> None:
     problem, values = prior.problem, prior.family_values
     loading = problem.design @ line
     rows = np.flatnonzero(np.abs(loading) > 0.1 * here.sd)
+    if not here.sites.curvature[rows].any():
+        return
     loading, variance, curvature = loading[rows], here.sd[rows] ** 2, here.sites.curvature[rows]
     slope, sd = here.sites.slope(here.eta)[rows], np.sqrt(np.maximum(variance - loading**2, 1e-6 * variance))
     z = np.linspace(-9, 9, int(np.clip(24 * np.abs(loading).max() / problem.likelihood.width(values), 31, 241)))

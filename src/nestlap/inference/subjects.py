@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,11 @@ from nestlap.inference.problem import Problem
 from nestlap.inference.propagation import Propagated
 from nestlap.inference.sobol import normal_points
 from nestlap.likelihood import Likelihood
+from nestlap.workers import spread
 
 # A larger subject keeps EP's answer: so many rows make its posterior nearly Gaussian.
 _MOST_ROWS, _MOST_NODES = 200, 48
+_DRAWS = 64, 128, 256, 256, 512  # for a subject of 1, 2, ... nodes; a small study gets up to four times as many
 _ELEMENTS = 2**16  # of one batch of draws × rows × subjects
 
 
@@ -27,7 +30,7 @@ class _Draws(NamedTuple):
     noise: Floats  # draws × rows
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=128)
 def _draws(count: int, nodes: int, rows: int, seed: int) -> _Draws:
     """Draws with long tails, above all in the first directions, that give a Gaussian's two moments exactly."""
     normal = normal_points(count, nodes + rows, seed)
@@ -116,10 +119,10 @@ def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) ->
     places = sparse.csr_array(
         (np.arange(1.0, len(problem.rows) + 1), (problem.rows, problem.columns)), shape=(problem.size,) * 2
     )
-    affordable = 2 ** int(np.clip(np.log2(4e6 / max(m[order].sum(), 1)), 6, 11))
-    rng, first = np.random.default_rng(0), 0
+    plenty = 2 ** int(np.clip(np.log2(8e6 / max(m[order].sum(), 1)) - 8, 0, 2))
+    rng, seeds, first = np.random.default_rng(0), cycle(range(64)), 0
     while first < len(order):
-        draws = min(affordable, 128 * 2 ** min(k[order[first]] - 1, 4))
+        draws = plenty * _DRAWS[min(k[order[first]], len(_DRAWS)) - 1]
         ahead = order[first : first + _ELEMENTS // draws]
         fits = np.maximum.accumulate(m[ahead]) * np.arange(1, len(ahead) + 1) * draws <= _ELEMENTS
         taken = ahead[: max(1, (fits & (k[ahead] <= 1.5 * k[ahead[0]])).sum())]
@@ -133,7 +136,7 @@ def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) ->
             np.maximum(lower, lower.mT) - 1,
             rng.choice([-1.0, 1.0], nodes.shape),
             problem.likelihood.take(np.maximum(rows, 0).T.ravel()),
-            _draws(draws, nodes.shape[1], rows.shape[1], int(rng.integers(8))),
+            _draws(draws, nodes.shape[1], rows.shape[1], next(seeds)),
         )
 
 
@@ -171,8 +174,11 @@ class SubjectCorrector:
     def __call__(self, propagated: Propagated, change: Correction) -> None:
         entries = np.append(propagated.approximation.prior.entries, 0.0)
         slope = propagated.gaussian.sites.slope(propagated.gaussian.eta)
-        for batch in self.batches:
-            _correct(batch, propagated, entries, slope, change)
+        for log_mass, score in spread(
+            lambda batch: _correct(batch, propagated, entries, slope, change), self.batches, self.work
+        ):
+            change.log_mass += log_mass
+            change.family_score += score
 
 
 def _principal_axes(batch: _Batch, entries: Floats, curvature: Floats) -> tuple[Floats, Floats]:
@@ -187,7 +193,10 @@ def _principal_axes(batch: _Batch, entries: Floats, curvature: Floats) -> tuple[
     return to_nodes @ axes, to_rows @ axes
 
 
-def _correct(batch: _Batch, propagated: Propagated, entries: Floats, slopes: Floats, change: Correction) -> None:
+def _correct(
+    batch: _Batch, propagated: Propagated, entries: Floats, slopes: Floats, change: Correction
+) -> tuple[float, Floats]:
+    """Write the changes at a batch's own rows and nodes, and return those to the evidence and the family's score."""
     here, values, draws = propagated.gaussian, propagated.approximation.prior.family_values, batch.draws
     rows, (count, m, k) = batch.rows, batch.design.shape
     curvature, slope = here.sites.curvature[rows] * (rows >= 0), slopes[rows]
@@ -219,6 +228,17 @@ def _correct(batch: _Batch, propagated: Propagated, entries: Floats, slopes: Flo
     moved, squared = expected(delta), expected(square)
     third = expected(square * delta) - moved * (3 * squared - 2 * moved**2)
 
+    # Stein's identity, E z ∇log εᵀ = E z zᵀ − I, has far less noise in the narrow directions, which weigh heavily in the gradient.
+    first -= slope.T
+    first += delta * curvature.T
+    first *= weights[:, None]
+    d_slope = first.sum(axis=0).T * active
+    products = (draws.z.T @ first.reshape(len(first), -1)).reshape(k, m, count).transpose(2, 0, 1) @ (
+        to_rows * active[..., None]
+    )
+    products -= mean[:, :, None] * (d_slope[:, None] @ to_rows)
+    steady = np.eye(k) + np.triu(products) + np.triu(products, 1).mT
+
     # The curvatures and skew weights that come closest to these moments.
     scale, identity = np.sqrt(np.abs(curvature)) * active, np.eye(k)
     gained = ((to_rows @ (np.linalg.inv(covariance) - identity)) * to_rows).sum(axis=2)
@@ -232,14 +252,13 @@ def _correct(batch: _Batch, propagated: Propagated, entries: Floats, slopes: Flo
     )
 
     used, own, listed = rows[active], batch.nodes >= 0, batch.places >= 0
-    change.log_mass += (peak + np.log(mass)).sum() - propagated.tilted.log_mass[used].sum()
     change.nodes[batch.nodes[own]] += (to_nodes @ mean[..., None])[own, 0]
-    change.slope[rows[rows >= 0]] += np.where(active, expected(first) - slope, -curvature * moved)[rows >= 0]
+    change.slope[rows[rows >= 0]] += (d_slope - curvature * moved)[rows >= 0]
     change.curvature[used] += d_curvature[active]
     change.skew[used] += d_skew[active]
-    change.covariances[batch.places[listed]] += (to_nodes @ (covariance - implied) @ to_nodes.mT)[listed]
-    if len(values):
-        for i, score in enumerate(batch.likelihood.parameter_derivatives(eta, values, 0)[0]):
-            change.family_score[i] += (
-                expected(score.reshape(delta.shape))[active].sum() - propagated.tilted.score[i, used].sum()
-            )
+    change.covariances[batch.places[listed]] += (to_nodes @ (steady - implied) @ to_nodes.mT)[listed]
+    scores = batch.likelihood.parameter_derivatives(eta, values, 0)[0] if len(values) else []
+    score = [expected(each.reshape(delta.shape))[active].sum() for each in scores] - propagated.tilted.score[
+        :, used
+    ].sum(axis=1)
+    return (peak + np.log(mass)).sum() - propagated.tilted.log_mass[used].sum(), score

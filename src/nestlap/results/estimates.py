@@ -17,7 +17,7 @@ def hyper_table(solution: LatentSolution, level: float) -> pd.DataFrame:
     draws = np.reshape(list(sample.values()), (len(sample), len(posterior.sample_weights))).T
     columns = median_columns(draws, level, posterior.sample_weights)
     if solution.maximum_likelihood:
-        columns[0] = list(solution.reported(_snapped(solution)).values())
+        columns[0] = _optimum(solution)
         columns[2], columns[3] = np.minimum(columns[2], columns[0]), np.maximum(columns[3], columns[0])
     return table(columns, list(sample))
 
@@ -30,10 +30,12 @@ def at_zero(solution: LatentSolution) -> list[str]:
     return [each.name for each, value in pairs if each.fixed is None and each.vanishes(value)]
 
 
-def _snapped(solution: LatentSolution) -> Floats:
-    """The optimum, with an sd at its fold put at zero for any printed purpose, yet still safe to divide by."""
+def _optimum(solution: LatentSolution) -> Floats:
+    """The estimates as they are reported, where an sd at its fold is zero and its precision infinite."""
     zero = at_zero(solution)
-    return solution.posterior.values[0] * [1e-100 if each.name in zero else 1.0 for each in solution.model.parameters]
+    shrunk = solution.posterior.values[0] * [1e-100 if each.name in zero else 1.0 for each in solution.model.parameters]
+    reported = np.array(list(solution.reported(shrunk).values()))  # not zero itself, which a correlation divides by
+    return np.select([np.abs(reported) < 1e-80, reported > 1e160], [0.0, np.inf], reported)
 
 
 def theta(solution: LatentSolution) -> pd.DataFrame:

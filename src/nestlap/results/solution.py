@@ -11,7 +11,7 @@ from nestlap.arrays import Floats, Matrix
 from nestlap.control import Control
 from nestlap.inference.marginals import Marginals
 from nestlap.inference.skew_normal import bend
-from nestlap.inference.workers import Workers
+from nestlap.workers import Workers
 from nestlap.model import Model
 from nestlap.model.recipe import Recipe
 

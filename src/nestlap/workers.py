@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, Token
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
@@ -57,7 +58,9 @@ _LIMIT = _BlasLimit()
 
 
 class Workers:
-    """A context in which tasks run on a few threads, and long work shows a progress bar.
+    """A context in which `spread` runs tasks on a few threads, and long work shows a progress bar.
+
+    Within another such context it does nothing, so the outermost call sets the threads and the bar.
 
     Parameters
     ----------
@@ -71,14 +74,23 @@ class Workers:
     def __init__(self, threads: int | None = None, progress: bool = True, label: str = "Fitting") -> None:
         self._asked, self._progress, self._label = threads, progress, label
         self._bar: Any = None
+        self._pool: ThreadPoolExecutor | None = None
+        self._token: Token[Workers | None] | None = None
         self._steps, self._lock, self._blas_threads = 0, threading.Lock(), 1
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Workers":
+        if outer := _CURRENT.get():
+            return outer
         outside = _LIMIT.acquire()
-        self.threads, self._began = self._asked or outside, time.monotonic()
+        self.threads, self._began, self._token = self._asked or outside, time.monotonic(), _CURRENT.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        if self._token is None:
+            return
+        _CURRENT.reset(self._token)
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)  # an interrupt waits for the running tasks alone
         _LIMIT.release()
         if self._bar is not None:
             self._bar.close()
@@ -103,12 +115,26 @@ class Workers:
     def map(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
         """The task's result for each item, in order, where one task takes about `work` operations."""
         items = list(items)
-        if self.threads == 1 or len(items) < 2 or work < _WORTH_A_THREAD:
+        if self.threads == 1 or len(items) < 2 or work < _WORTH_A_THREAD or getattr(_THREAD, "pooled", False):
             return [task(item) for item in items]
-        pool = ThreadPoolExecutor(self.threads)
+        self._pool = self._pool or ThreadPoolExecutor(self.threads, initializer=self._adopt)
+        if self._blas_threads == 1:
+            return list(self._pool.map(task, items))
         _LIMIT.lend(1)
-        try:
-            return list(pool.map(task, items))
-        finally:
-            pool.shutdown(cancel_futures=True)  # an interrupt waits for the running tasks alone
-            _LIMIT.lend(self._blas_threads)
+        results = list(self._pool.map(task, items))
+        _LIMIT.lend(self._blas_threads)
+        return results
+
+    def _adopt(self) -> None:
+        _THREAD.pooled = True
+        _CURRENT.set(self)
+
+
+_CURRENT: ContextVar[Workers | None] = ContextVar("workers", default=None)
+_THREAD = threading.local()
+
+
+def spread(task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
+    """`Workers.map` in the current context, or a plain loop outside any."""
+    workers = _CURRENT.get()
+    return workers.map(task, items, work) if workers else [task(item) for item in items]
