@@ -122,7 +122,7 @@ class Bayes:
                 self.chart.closed,
                 method.noise,
                 tolerance,
-                most_kept,
+                self.problem.work,
             )
             converged = found and (converged or method is not LAPLACE)
         else:
