@@ -6,16 +6,22 @@ data say of that row.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from nestlap.arrays import Floats, Ints
+from nestlap.arrays import Floats, Ints, Mask
 from nestlap.families.protocol import Rows
+from nestlap.inference.approximation import Sites, Unsettled
+from nestlap.inference.covariance import Covariance
+from nestlap.inference.propagation import propagate
+from nestlap.inference.quadrature import tilted
 from nestlap.results.latent_solution import LatentSolution
 
 LEAST_KEPT = 1e-13  # of a predictor's precision; less is rounding, or a coefficient that no other row informs
+_TOLERANCE = 2e-6  # of expectation propagation, for each site
 _REACH = 6.0  # the sds, of the marginal and of the cavity, that a quadrature spans each way
 _EVEN, _STEP = 3.0, 0.8  # nodes are about _STEP sds apart out to _EVEN sds, and then ever further
 _COUNTS = np.array([5, 13, 17, 23, 33, 49, 73, 129, 257])
@@ -31,22 +37,38 @@ class Marginal(NamedTuple):
     slope: Floats
     curvature: Floats
 
-    @classmethod
-    def at(cls, solution: LatentSolution, point: int) -> "Marginal":
-        """The prior times the sites at one point."""
-        problem, sites = solution.assembly.problem, solution.mixture.sites(point)
-        mean = problem.predictor(solution.posterior.centres[point])
-        variance = solution.mixture.joint(point).variances(problem.design, fitted=True)
-        return cls(mean, np.maximum(variance, 1e-200), sites.slope(mean), sites.curvature)
-
-    def per_replicate(self, weights: Floats) -> "Marginal":
-        """The same, with the part of each site that one replicate of its row contributes."""
-        return self._replace(slope=self.slope / weights, curvature=self.curvature / weights)
+    @staticmethod
+    def at(solution: LatentSolution, point: int) -> "Marginal":
+        """The marginals at one point."""
+        return gaussian_at(solution, point)[0]
 
     @property
     def kept(self) -> Floats:
         """The share of the marginal's precision that the cavity keeps."""
         return np.maximum(1 - self.curvature * self.variance, LEAST_KEPT)
+
+
+def gaussian_at(solution: LatentSolution, point: int) -> tuple[Marginal, Covariance]:
+    """The prior times the sites at one point, and the covariance of its nodes.
+
+    Laplace's sites are taken at the mode. Their slopes would bias every prediction, and their
+    curvatures would flatter the model. So curvatures that are still Laplace's are refined, and each
+    site takes the slope that moves its own predictor to its mean.
+    """
+    problem, sites, values = solution.assembly.problem, solution.mixture.sites(point), solution.family_values[point]
+    likelihood, mean = problem.likelihood, problem.predictor(solution.posterior.centres[point])
+    if not likelihood.quadratic and np.allclose(sites.curvature, -likelihood.derivatives(mean, values, 2)[2], 3e-3):
+        with suppress(Unsettled):
+            found = propagate(solution.mixture.prior(point), sites, _TOLERANCE * max(len(mean), 1000)).gaussian
+            refined = Marginal(found.eta, found.sd**2, found.sites.slope(found.eta), found.sites.curvature)
+            return refined, found.covariance
+    joint = solution.mixture.joint(point)
+    variance = np.maximum(joint.variances(problem.design, fitted=True), 1e-200)
+    if not likelihood.quadratic:
+        moments = tilted(likelihood, values, mean, sd := np.sqrt(variance), sites.slope(mean), sites.curvature)
+        sites = Sites(sites.linear + moments.mean / sd, sites.curvature)
+        mean = problem.predictor(joint.solve(problem.design.transpose_times(sites.slope(problem.offset))))
+    return Marginal(mean, variance, sites.slope(mean), sites.curvature), joint
 
 
 class Block(NamedTuple):
@@ -70,7 +92,7 @@ class Block(NamedTuple):
     eta: Floats
     log_density: Floats
     log_weights: Floats
-    alone: np.ndarray
+    alone: Mask
 
 
 class Quadrature:
@@ -172,7 +194,13 @@ def log_predictive(block: Block) -> Floats:
     return joint if block.alone.all() else joint - np.where(block.alone, 0.0, normalised(block.log_weights)[1])
 
 
+def one_replicate(solution: LatentSolution, point: int) -> Marginal:
+    """For a quadratic likelihood, each row's marginal with the part of its site that one replicate contributes."""
+    whole, weights = Marginal.at(solution, point), solution.model.likelihood.observations.weights
+    return whole._replace(slope=whole.slope / weights, curvature=whole.curvature / weights)
+
+
 def gaussian_log_predictive(likelihood: Rows, own: Marginal, values: Floats) -> Floats:
-    """The same for a quadratic likelihood, as −log E[1 / p(y_i | η)] under the marginal of one replicate."""
+    """log p(y_i | y_−i) for a quadratic likelihood, as −log E[1 / p(y_i | η)] under the marginal of one replicate."""
     kept = own.kept
     return likelihood.log_density(own.mean, values) + 0.5 * (np.log(kept) - own.slope**2 * own.variance / kept)

@@ -99,7 +99,7 @@ def _zeros(model: Model, chance: Floats) -> Iterator[Finding]:
     if not chance.any() or (model.family.takes_trials and data.binary):
         return
     seen, expected = data.weights @ (data.y == 0), data.weights @ chance
-    sd = np.sqrt(max(data.weights @ (chance * (1 - chance)), 1e-12))
+    sd = np.sqrt(data.weights @ (chance * (1 - chance)) + 1e-12)
     skewness = data.weights @ (chance * (1 - chance) * (1 - 2 * chance)) / sd**3
     if seen > max(_ZEROS * expected, 1) and _normal_score((seen - expected - 0.5) / sd, skewness) > _UNLIKELY:
         yield Finding(
@@ -168,7 +168,7 @@ def _in_time(solution: LatentSolution, axis: Axis, scores: Floats) -> Iterator[F
 
 
 def _alternates(solution: LatentSolution, axis: Axis) -> bool:
-    """Whether a term over this time has a negative autocorrelation, under which right residuals are positively correlated."""
+    """Whether a term over this time has a negative autocorrelation, which gives right residuals a positive one."""
     model, values = solution.model, solution.weights @ solution.posterior.values
     places = zip(model.specs, solution.assembly.problem.values[1:], strict=True)
     return any((values[own] < -0.1).any() for spec, own in places if spec in axis.terms)

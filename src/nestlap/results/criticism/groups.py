@@ -27,7 +27,7 @@ from nestlap.inference.sobol import normal_points
 from nestlap.likelihood import Likelihood
 from nestlap.linalg import NotPositiveDefinite, Structure
 from nestlap.model import Model
-from nestlap.results.criticism.cavities import LEAST_KEPT, Marginal, normalised
+from nestlap.results.criticism.cavities import LEAST_KEPT, Marginal, gaussian_at, normalised
 from nestlap.results.latent_solution import LatentSolution
 
 _MOST_CELLS, _MOST_NODES = 2000, 200  # of a group that is handled as a dense matrix
@@ -130,18 +130,13 @@ class Groups:
 
     def log_predictive(self, point: int) -> Floats:
         """Each group's log density given the others."""
-        prior, curvature = self.solution.mixture.prior(point), self.solution.mixture.sites(point).curvature
-        cells, values = self._cells(point), prior.family_values
-        height, force = self.likelihood.kernel(cells.mean, values), np.zeros(len(self.site))
-        if not self.likelihood.quadratic:
-            sd = np.sqrt(cells.variance)
-            moments = tilted(self.likelihood, values, cells.mean, sd, cells.slope, cells.curvature)
-            height, force = moments.log_mass - 0.5 * moments.mean**2, moments.mean / sd
-        # Each cell's p / t pulls on its predictor with a force, and E_q[p / t] gains ½ forceᵀ Σ force.
-        heights = np.bincount(self.group, height)
-        found = np.bincount(self.group, self.likelihood.constant(values))
+        prior, (sites, joint) = self.solution.mixture.prior(point), gaussian_at(self.solution, point)
+        values = prior.family_values
+        cells = self._cells(sites, values)
+        heights, force = self._normalisers(cells, values)
+        found = self._by_group(self.likelihood.constant(values))
         if self.batches:
-            covariance = self._covariance(self.structure, prior, curvature)
+            covariance = self._covariance(self.structure, prior, sites.curvature)
             border = covariance.columns(self.design.border)
             shared = border[self.design.border]
             for batch in self.batches:
@@ -151,25 +146,36 @@ class Groups:
                 else:
                     ratio = self._sampled(batch, root, cells, values)
                 found[batch.groups] += ratio - self._without_sites(batch, root, cells)
-        joint = self.solution.mixture.joint(point) if not self.small.all() else None
         for group in np.flatnonzero(~self.small):
-            assert joint is not None
             own = np.arange(self.starts[group], self.starts[group + 1])
             pull, slope = self.design.take(own).transpose_times(np.column_stack([force[own], cells.slope[own]])).T
-            rest = curvature - np.bincount(self.site[own], cells.curvature[own], len(curvature))
+            rest = sites.curvature - np.bincount(self.site[own], cells.curvature[own], len(sites.curvature))
             try:
                 without = self._covariance(self.problem.structure, prior, rest)
             except NotPositiveDefinite:
-                raise _undetermined() from None
+                raise ModelError(
+                    "The other groups do not determine the prediction for one of the groups, as when a fixed effect "
+                    "belongs to that group alone. Make that effect random, or use other groups."
+                ) from None
             found[group] += heights[group] + 0.5 * pull @ joint.solve(pull)
             found[group] -= 0.5 * (joint.log_det - without.log_det + slope @ without.solve(slope))
         return found
 
-    def _cells(self, point: int) -> Marginal:
+    def _by_group(self, by_cell: Floats) -> Floats:
+        return np.add.reduceat(by_cell, self.starts[:-1])
+
+    def _normalisers(self, cells: Marginal, values: Floats) -> tuple[Floats, Floats]:
+        """A height for each group and a force on each cell, with log E_q[p / t] ≈ height + ½ forceᵀ Σ force."""
+        if self.likelihood.quadratic:
+            return self._by_group(self.likelihood.kernel(cells.mean, values)), np.zeros(len(self.site))
+        sd = np.sqrt(cells.variance)
+        moments = tilted(self.likelihood, values, cells.mean, sd, cells.slope, cells.curvature)
+        return self._by_group(moments.log_mass - 0.5 * moments.mean**2), moments.mean / sd
+
+    def _cells(self, sites: Marginal, values: Floats) -> Marginal:
         """A site that groups share is split: each cell takes its own derivatives, and a share of what those leave."""
-        sites = Marginal.at(self.solution, point)
         mean = sites.mean[self.site]
-        _, slope, second = self.likelihood.derivatives(mean, self.solution.family_values[point], 2)
+        _, slope, second = self.likelihood.derivatives(mean, values, 2)
         slope, curvature = (
             own + self.share * (whole - np.bincount(self.site, own))[self.site]
             for own, whole in ((slope, sites.slope), (-second, sites.curvature))
@@ -200,8 +206,6 @@ class Groups:
     def _without_sites(self, batch: _Batch, root: Floats, cells: Marginal) -> Floats:
         """log E_q[1 / t]."""
         removed, axes = np.linalg.eigh(root.mT @ (cells.curvature[batch.cells][:, :, None] * root))
-        if self.solution.maximum_likelihood and removed.max(initial=0) > 1 - 1e-9:
-            raise _undetermined()
         kept, slope = np.maximum(1 - removed, LEAST_KEPT), (cells.slope[batch.cells][:, None] @ root @ axes)[:, 0]
         return 0.5 * (slope**2 / kept - np.log(kept)).sum(axis=1)
 
@@ -236,10 +240,3 @@ def _draws(count: int, dimension: int) -> tuple[Floats, Floats]:
     z = np.sinh(stretch * normal) / stretch
     log_weights = (0.5 * (normal**2 - z**2) + np.log(np.cosh(stretch * normal))).sum(axis=1)
     return z, log_weights - normalised(log_weights)[1]
-
-
-def _undetermined() -> ModelError:
-    return ModelError(
-        "The other groups do not determine the prediction for one of the groups, as when a fixed effect belongs "
-        "to that group alone. Make that effect random, or use other groups."
-    )

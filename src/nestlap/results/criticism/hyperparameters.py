@@ -16,7 +16,8 @@ from nestlap.results.latent_solution import LatentSolution
 
 _SCORES = np.linspace(-6.0, 6.0, 241)
 _AS_WIDE, _UNMOVED = 0.9, 0.3  # a posterior's sd and mean, in prior sds, at which it is the prior
-_CONFOUNDED, _LOOSE = 0.7, 4.0  # a correlation, and the ratio of the 97.5% to the 2.5% point of one of the pair
+_TRADED, _UNDIVIDED = -0.4, 0.6  # the correlation of two sds, and the width of the 95% interval of one's share
+_AS_ONE, _LOOSE = 0.8, 4.0  # a correlation, and the ratio of the 97.5% to the 2.5% point of one of the pair
 _NEAR, _PILED = 0.2, 0.2  # the prior mass that holds 95% of a pile, and the ratio of its 5% point to its median
 
 
@@ -61,7 +62,7 @@ def _sampled(solution: LatentSolution) -> list[_Sampled]:
         if parameter.fixed is None:
             grid = parameter.prior.value(_SCORES)
             order = np.argsort(grid)
-            sampled.append(_Sampled(parameter, part, values, np.interp(values, grid[order], _SCORES[order])))
+            sampled.append(_Sampled(parameter, int(part), values, np.interp(values, grid[order], _SCORES[order])))
     return sampled
 
 
@@ -69,14 +70,37 @@ def _quantiles(values: Floats, weights: Floats, probabilities: list[float]) -> F
     return np.quantile(values, probabilities, weights=weights, method="inverted_cdf")
 
 
+def _correlation(first: Floats, second: Floats, weights: Floats) -> float:
+    covariance = np.cov(first, second, aweights=weights)
+    return covariance[0, 1] / np.sqrt(covariance[0, 0] * covariance[1, 1] + 1e-300)
+
+
+def _as_sd(each: _Sampled) -> Floats | None:
+    """The sample of an sd, or of the sd that a size or a shape stands for, in units of the predictor's spread."""
+    search, values = each.parameter.search, each.values
+    if isinstance(search, Power):
+        values = ((values - search.shift) / search.factor) ** (1 / search.exponent)
+        search = search.inner
+    return values / search.unit if isinstance(search, FoldedScale) else None
+
+
 def _confounded(first: _Sampled, second: _Sampled, weights: Floats) -> Finding | None:
-    """Within one term, such as a field's sd and its range, correlation is usual and does no harm."""
+    """Two sds that trade off, so that either may hold most of their variance, or any two that move almost as one.
+
+    Within one term, such as a field's sd and its range, correlation is usual and does no harm.
+    """
     if first.part == second.part:
         return None
-    covariance = np.cov(first.scores, second.scores, aweights=weights)
-    correlation = covariance[0, 1] / np.sqrt(covariance[0, 0] * covariance[1, 1] + 1e-300)
-    limits = [_quantiles(each.values, weights, [0.025, 0.975]) for each in (first, second)]
-    if abs(correlation) < _CONFOUNDED or not any(0 < _LOOSE * low < high for low, high in limits):
+    one, other = _as_sd(first), _as_sd(second)
+    if one is not None and other is not None:
+        correlation = _correlation(one, other, weights)
+        low, high = _quantiles(one**2 / (one**2 + other**2), weights, [0.025, 0.975])
+        confounded = correlation < _TRADED and high - low > _UNDIVIDED
+    else:
+        correlation = _correlation(first.scores, second.scores, weights)
+        limits = [_quantiles(each.values, weights, [0.025, 0.975]) for each in (first, second)]
+        confounded = abs(correlation) > _AS_ONE and any(0 < _LOOSE * low < high for low, high in limits)
+    if not confounded:
         return None
     return Finding(
         "identifiability",
@@ -89,7 +113,7 @@ def _confounded(first: _Sampled, second: _Sampled, weights: Floats) -> Finding |
 
 def _unidentified(each: _Sampled, weights: Floats, maximum_likelihood: bool) -> Finding | None:
     mean = weights @ each.scores
-    sd, name = np.sqrt(weights @ (each.scores - mean) ** 2), each.parameter.name
+    sd, name = float(np.sqrt(weights @ (each.scores - mean) ** 2)), each.parameter.name
     if sd < _AS_WIDE or (abs(mean) > _UNMOVED and not maximum_likelihood):
         return None
     state = (

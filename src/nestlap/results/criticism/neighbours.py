@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from nestlap.arrays import Floats, Ints
+from nestlap.arrays import Floats, Ints, Mask
 from nestlap.data import Levels
 from nestlap.data.columns import tidy
 from nestlap.data.sites import Coordinates
@@ -128,7 +128,7 @@ class Neighbours:
     def _terms_over(self, columns: tuple[str, ...]) -> list[TermSpec]:
         return [spec for part, spec in self.specs if isinstance(part, Structured) and part.columns == columns]
 
-    def _observed(self, columns: tuple[str, ...]) -> tuple[pd.DataFrame, np.ndarray]:
+    def _observed(self, columns: tuple[str, ...]) -> tuple[pd.DataFrame, Mask]:
         """The observed rows that have all these columns, and their mask."""
         model = self.model
         source = model.frame if set(columns) <= set(model.columns) else model.data.loc[model.observed, list(columns)]
@@ -163,7 +163,7 @@ def _coordinate_pairs(names: list[str]) -> Iterator[tuple[str, str]]:
         yield from ((name, seconds[stem]) for stem, name in firsts.items() if stem in seconds)
 
 
-def _filled(codes: Ints, known: np.ndarray) -> Ints:
+def _filled(codes: Ints, known: Mask) -> Ints:
     filled = np.full(len(known), -1)
     filled[known] = codes
     return filled
@@ -188,7 +188,7 @@ def _consecutive(times: Ints, panel: Ints, within: tuple[str, ...] = ()) -> Link
     return Links(cells, _symmetric(earlier, earlier + 1, len(keys)), within)
 
 
-def _nearest(points: Floats, known: np.ndarray) -> Links:
+def _nearest(points: Floats, known: Mask) -> Links:
     """Each distinct site, linked to the nearest few."""
     cells = Levels(pd.DataFrame(points)).codes
     sites = np.empty((cells.max() + 1, points.shape[1]))

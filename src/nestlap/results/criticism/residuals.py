@@ -10,7 +10,13 @@ from scipy import special
 from nestlap.arrays import Floats, Ints, Mask
 from nestlap.families.protocol import Rows
 from nestlap.model import Model
-from nestlap.results.criticism.cavities import Marginal, Quadrature, gaussian_log_predictive, log_predictive, normalised
+from nestlap.results.criticism.cavities import (
+    Quadrature,
+    gaussian_log_predictive,
+    log_predictive,
+    normalised,
+    one_replicate,
+)
 from nestlap.results.criticism.points import left_out, over_points
 from nestlap.results.latent_solution import LatentSolution
 from nestlap.results.solution import Solution
@@ -61,7 +67,7 @@ def _left_out_ranks(solution: LatentSolution) -> Ranks:
     def at(point: int) -> Floats:
         values, found = solution.family_values[point], np.zeros((4, len(solution.model.offset)))
         if likelihood.quadratic:
-            own = Marginal.at(solution, point).per_replicate(likelihood.observations.weights)
+            own = one_replicate(solution, point)
             found[0] = gaussian_log_predictive(likelihood, own, values)
             found[1] = special.ndtr(own.slope / np.sqrt(own.curvature * own.kept))
             return found

@@ -8,7 +8,13 @@ import pandas as pd
 from scipy import special
 
 from nestlap.arrays import Floats
-from nestlap.results.criticism.cavities import Marginal, Quadrature, gaussian_log_predictive, log_predictive, normalised
+from nestlap.results.criticism.cavities import (
+    Quadrature,
+    gaussian_log_predictive,
+    log_predictive,
+    normalised,
+    one_replicate,
+)
 from nestlap.results.criticism.points import left_out, over_points
 from nestlap.results.latent_solution import LatentSolution
 
@@ -56,7 +62,7 @@ def loo(solution: LatentSolution, group: Any = None) -> Score:
 
     def at(point: int) -> Floats:
         if likelihood.quadratic:
-            own = Marginal.at(solution, point).per_replicate(likelihood.observations.weights)
+            own = one_replicate(solution, point)
             return gaussian_log_predictive(likelihood, own, solution.family_values[point])
         found = np.empty(len(solution.model.offset))
         for block in quadrature.blocks(point):
@@ -74,7 +80,7 @@ def waic(solution: LatentSolution) -> Score:
     def at(point: int) -> Floats:
         """The log of the mean density, and the mean and the variance of the log density."""
         if likelihood.quadratic:
-            own = Marginal.at(solution, point).per_replicate(likelihood.observations.weights)
+            own = one_replicate(solution, point)
             height = likelihood.log_density(own.mean, solution.family_values[point])
             linear, square = own.slope**2 * own.variance, own.curvature * own.variance
             fitted = height + 0.5 * (linear / (1 + square) - np.log1p(square))
