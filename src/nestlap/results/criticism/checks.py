@@ -28,6 +28,7 @@ def check(solution: LatentSolution) -> pd.DataFrame:
     """The findings against a fit, one a row."""
     model, found = solution.model, ranks(solution)
     scores, squares = _expected_scores(found)
+    scores -= np.average(scores, weights=model.likelihood.observations.weights)
     neighbours = Neighbours(model)
     findings = [
         *_convergence(solution),
