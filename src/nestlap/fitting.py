@@ -4,6 +4,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from nestlap.inference.approximation import Unsettled
 from nestlap.inference.bayes import Bayes
 from nestlap.inference.maximum_likelihood import MaximumLikelihood
 from nestlap.inference.posterior import Posterior
-from nestlap.workers import Workers
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.model import Model
 from nestlap.results.coarse_to_fine_fit import CoarseToFineFit
@@ -23,9 +23,11 @@ from nestlap.results.fit import Fit
 from nestlap.results.latent_solution import LatentSolution
 from nestlap.results.multiscale_solution import solve_multiscale
 from nestlap.terms.coarse_to_fine import CoarseToFine
+from nestlap.workers import Workers
 
 _MODES = ("auto", "nested_laplace", "ep", "laplace", "ml")
 _MOST_REFINEMENTS = 4
+_SEPARATED = 1e4  # a variance of the predictor that only a likelihood with no maximum leaves
 
 
 def fit(
@@ -124,6 +126,11 @@ def fit_in_scope(
                 "The latent effects could not be solved for at the starting hyperparameters. Check for extreme values in "
                 "the response or the offset, and for hyperparameters that priors= fixes far from the scale of the data."
             ) from None
+    if mode == "ml" and np.trace(posterior.fixed_covariances[0]) > _SEPARATED * model.scale**2:
+        warn(
+            "The likelihood has no maximum in some coefficient, as when a level has only zeros or a covariate separates "
+            "the outcomes. Its estimate and standard error mean nothing. The default mode gives it a one-sided posterior."
+        )
     return _flagged(Fit(LatentSolution(model, control, posterior, assembly)))
 
 
@@ -135,7 +142,7 @@ def _flagged(result: Fit | CoarseToFineFit) -> Fit | CoarseToFineFit:
 
 def _solve(model: Model, mode: str, control: Control, workers: Workers) -> tuple[Model, Assembly, Posterior]:
     """Find the hyperparameters, refine any term that is too coarse for them, and go on to the posterior."""
-    parameters, search = model.parameters, MaximumLikelihood if mode == "ml" else Bayes
+    parameters, search = model.parameters, MaximumLikelihood if mode == "ml" else partial(Bayes, mode=mode)
     for refinement in range(_MOST_REFINEMENTS + 1):
         assembly = assemble(model, control.solver, mode == "ml")
         workers.expect(assembly.problem.structure.flops)
@@ -150,4 +157,4 @@ def _solve(model: Model, mode: str, control: Control, workers: Workers) -> tuple
         parameters = tuple(replace(each, start=start) for each, start in zip(model.parameters, values, strict=True))
     if isinstance(found, MaximumLikelihood):
         return model, assembly, found.posterior()
-    return model, assembly, found.posterior(mode, assembly.groupings, control.tolerance)
+    return model, assembly, found.posterior(assembly.groupings, control.tolerance)

@@ -9,6 +9,10 @@ from scipy import sparse
 from nestlap.arrays import Floats, Ints
 from nestlap.parameters import Parameter
 
+# The precision of a maximised node, in units of the predictor's scale. Under separation the likelihood has no
+# maximum, and this stops the search within 1e-4 of its supremum.
+TETHER = 1e-7
+
 
 class Precision(NamedTuple):
     """Q(θ) with its derivatives by the values of the term's d parameters.
@@ -59,7 +63,7 @@ class LatentPrior(ABC):
     constraints : Constraints or None
     maximised : ndarray of int
         The nodes that maximum likelihood maximises instead of integrating out, as it does fixed
-        effects. They have no precision and no part in `log_det`. Empty in the other modes.
+        effects. They have the precision `TETHER`, and no part in `log_det`. Empty in the other modes.
     """
 
     size: int

@@ -14,7 +14,7 @@ from nestlap.inference.methods import LAPLACE, PROPAGATION, Method, carrying, di
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.propagation import propagate
-from nestlap.inference.search import Chart, Objective, Point, maximise
+from nestlap.inference.search import Chart, Objective, Point, attempt, maximise
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.parameters import Parameter
 from nestlap.workers import Workers
@@ -24,16 +24,29 @@ _WIDE = 0.15  # a posterior sd, in prior sds, over which a method's error change
 
 
 class Bayes:
-    """A model's hyperparameters at the mode of Laplace's approximation, from which `posterior` goes on."""
+    """A model's hyperparameters near their mode, from which `posterior` goes on.
 
-    def __init__(self, problem: Problem, parameters: Sequence[Parameter], workers: Workers) -> None:
-        self.problem, self.workers, self.chart = problem, workers, Chart(parameters, priors=True)
+    Parameters
+    ----------
+    problem, parameters, workers
+    mode : {"auto", "nested_laplace", "ep", "laplace"}
+    """
 
-        def objective(z: Floats, near: Point) -> Point:
+    def __init__(self, problem: Problem, parameters: Sequence[Parameter], workers: Workers, mode: str) -> None:
+        self.problem, self.workers, self.asked, self.chart = problem, workers, mode, Chart(parameters, priors=True)
+
+        def by_laplace(z: Floats, near: Point) -> Point:
             return self._point(z, lambda prior: laplace(prior, near.state.centre, near.state.covariance))
 
-        first = self._point(self.chart.start, laplace)
-        self.mode, self.curvature, self.converged = maximise(objective, first, self._information, _NEAR_THE_MODE)
+        def by_propagation(z: Floats, near: Point) -> Point:
+            return self._point(z, lambda prior: propagate(prior, near.state.sites).approximation)
+
+        first, objective, noise = self._point(self.chart.start, laplace), by_laplace, 0.0
+        # Where the likelihood is not log-concave, Laplace's determinant can vanish, and a search would climb that spike.
+        self.spiky = mode in ("auto", "ep") and (first.state.sites.curvature < 0).any()
+        if self.spiky and (smoothed := attempt(by_propagation, first.z, first)):
+            first, objective, noise = smoothed, by_propagation, 3 * PROPAGATION.noise
+        self.mode, self.curvature, self.converged = maximise(objective, first, self._information, _NEAR_THE_MODE, noise)
         self.best: Approximation = self.mode.state
 
     def _point(self, z: Floats, approximate: Callable[[Prior], Approximation]) -> Point:
@@ -59,9 +72,9 @@ class Bayes:
 
         return objective
 
-    def posterior(self, mode: str, groupings: Sequence[Ints | None], tolerance: float) -> Posterior:
-        """The posterior by the method that `mode` names or, for "auto", by the cheapest that is accurate."""
-        objective, start = self._objective(LAPLACE), _light(self.mode)
+    def posterior(self, groupings: Sequence[Ints | None], tolerance: float) -> Posterior:
+        """The posterior by the method that was asked for or, for "auto", by the cheapest that is accurate."""
+        mode, objective, start = self.asked, self._objective(LAPLACE), _light(self.mode)
         if mode == "laplace":
             return self._at_the_mode(objective, start)
         if self.problem.likelihood.quadratic:
@@ -75,6 +88,7 @@ class Bayes:
                 reason = (
                     "Expectation propagation did not settle on this likelihood, so the fit fell back on nested Laplace."
                 )
+                start = objective(start.z, start)
         return self._integrated(LAPLACE, objective, start, reason, tolerance)
 
     def _probe(self, mode: Point) -> Floats:
@@ -85,12 +99,15 @@ class Bayes:
     def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> tuple[Method, Objective, Point, str]:
         """The cheapest method whose error, measured against the best, can be carried; with its objective and a start."""
         z, plain = self._probe(self.mode), self.mode
-        if (z != plain.z).any():
+        if self.spiky or (z != plain.z).any():
             plain = self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
-        propagated, options = propagate(plain.state.prior, plain.state.sites), [(LAPLACE, plain)]
+        propagated, options = (
+            propagate(plain.state.prior, (self.best if self.spiky else plain.state).sites),
+            [(LAPLACE, plain)],
+        )
         refined = self._with_prior(z, propagated.approximation)
         laplaces = discrepancy(plain, refined, np.linalg.inv(self.curvature))
-        if forced or not laplaces.constant:  # the corrections are then measured near EP's own mode
+        if forced or self.spiky or not laplaces.constant:  # the corrections are then measured near EP's own mode
             mode, self.curvature, _ = maximise(self._objective(PROPAGATION), _light(refined), self.curvature, 0.3, 0.03)
             z, options = self._probe(mode), []
             propagated = propagate(Prior(self.problem, self.chart.values(z)), mode.state.resume)

@@ -120,12 +120,10 @@ class Prior:
     def covariance(self, curvature: Floats | None = None) -> Covariance:
         """(Q + AᵀWA)⁻¹ under the constraints; with no W, the prior's own, where maximised nodes have variance 1."""
         problem = self.problem
-        if curvature is None:
-            values = problem.structure.zeros()
-            values[problem.structure.diagonal[problem.maximised]] = 1.0
-        else:
-            values = problem.gram(curvature)
+        values = problem.structure.zeros() if curvature is None else problem.gram(curvature)
         values[problem.positions] += self.entries
+        if curvature is None:
+            values[problem.structure.diagonal[problem.maximised]] = 1.0
         return Covariance.factorise(problem.structure, values, problem.constraints, problem.anchors)
 
     def covariances(self, covariance: Covariance) -> Floats:

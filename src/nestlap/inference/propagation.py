@@ -12,7 +12,7 @@ from nestlap.inference.problem import Prior
 from nestlap.inference.quadrature import Tilted, tilted
 from nestlap.linalg import NotPositiveDefinite
 
-_MOST_SWEEPS = 300
+_MOST_SWEEPS, _LEAST_DAMPING = 200, 1e-3
 
 
 class Gaussian(NamedTuple):
@@ -37,7 +37,7 @@ def _moved(
     prior: Prior, here: Gaussian, d_slope: Floats, d_curvature: Floats, damping: float
 ) -> tuple[Gaussian, float]:
     """Move the sites as far as keeps every cavity proper and every marginal near where its moments were taken."""
-    for _ in range(12):
+    while damping > _LEAST_DAMPING:
         change = Sites.through(here.eta, damping * d_slope, damping * d_curvature)
         sites, excess = Sites(here.sites.linear + change.linear, here.sites.curvature + change.curvature), 1.0
         with suppress(NotPositiveDefinite):
@@ -61,14 +61,26 @@ def propagate(prior: Prior, sites: Sites, tolerance: float = 1e-3) -> Propagated
     """Match every row's marginal to its tilted mean and variance.
 
     It stops when the next sweep would move the Gaussian by a squared length of `tolerance`, in its own sds.
+    Where the likelihood is not log-concave, sites may curve upwards. If that will not settle, they are held
+    flat, and those rows match their means alone.
     """
+    try:
+        return _sweep(prior, sites, tolerance, -np.inf)
+    except (Unsettled, NotPositiveDefinite):
+        problem = prior.problem
+        eta = problem.likelihood.start()
+        _, slope, second = problem.likelihood.derivatives(eta, prior.family_values, 2)
+        return _sweep(prior, Sites.through(eta, slope, np.abs(second)), tolerance, 0.0)
+
+
+def _sweep(prior: Prior, sites: Sites, tolerance: float, least_curvature: float) -> Propagated:
     problem, likelihood, values = prior.problem, prior.problem.likelihood, prior.family_values
     here, damping, last = _gaussian(prior, sites), 1.0, None
     for _ in range(_MOST_SWEEPS):
         slope, curvature = here.sites.slope(here.eta), here.sites.curvature
         moments = tilted(likelihood, values, here.eta, here.sd, slope, curvature)
-        excess = 1 / moments.variance - 1
-        d_slope, d_curvature = moments.mean / (moments.variance * here.sd), excess / here.sd**2
+        excess = np.maximum(1 / moments.variance - 1, (least_curvature - curvature) * here.sd**2)
+        d_slope, d_curvature = moments.mean * (1 + excess) / here.sd, excess / here.sd**2
         force = problem.design.transpose_times(d_slope)
         shift = here.covariance.solve(force)
         # Rows that each hold a small share of their precision move it together.
@@ -77,7 +89,7 @@ def propagate(prior: Prior, sites: Sites, tolerance: float = 1e-3) -> Propagated
             break
         if last is not None:  # Aitken's relaxation, which damps an oscillation as much as it needs
             change = last - miss
-            relaxed = damping * np.vdot(last, change) / np.vdot(change, change)
+            relaxed = damping * np.vdot(last, change) / (np.vdot(change, change) + 1e-300)
             damping = min(relaxed if relaxed > 0 else damping, 3 * damping, 1.0)
         elif np.abs(miss).max() > 0.5:
             damping = 0.7

@@ -20,7 +20,7 @@ def _table() -> tuple[Floats, Floats]:
     softly. The edge sharpens until the skew passes the half-normal's 1, as under a level of zeros with
     a wide prior. Greater skews come from narrower priors, so the cut moves out and the edge softens.
     """
-    beyond = np.linspace([0.04, 0.12], [0.1, 0.4], 4), np.linspace([0.13, 0.6], [0.17, 1.9], 8)
+    beyond = np.linspace([0.04, 0.12], [0.1, 0.4], 4), np.linspace([0.14, 0.65], [0.12, 1.9], 8)
     edges = np.append(np.cos(np.arcsin(np.linspace(0, 0.96**3, 24) ** (1 / 3))), np.geomspace(0.25, 0.04, 12))
     scores, skews, table = np.linspace(-_REACH, _REACH, _POINTS), [], []
     for edge, cut in np.vstack([np.column_stack([edges, 0 * edges]), *beyond]):

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from nestlap.arrays import Floats, Matrix
 from nestlap.data.matrix import ModelMatrix
-from nestlap.latent import LatentPrior, Precision
+from nestlap.latent import TETHER, LatentPrior, Precision
 from nestlap.model.linear import LinearPart
 from nestlap.model.priors import normal_or_number
 from nestlap.model.span import triangle
@@ -61,6 +61,7 @@ class FixedEffects(LatentPrior):
         entries, log_det = np.zeros(len(self.pattern[0])), 0.0
         if maximum_likelihood:
             self.maximised = np.arange(self.size)
+            entries[self.pattern[0] == self.pattern[1]] = TETHER / scale**2
         else:
             own, default_root = self._free & ~default, default_root / (_PRIOR_WIDTH * scale)
             root = np.vstack([default_root @ self.to_user[default], self.to_user[own] / sds[own, None]])

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import sparse
 
 from nestlap.arrays import Floats, Ints, Mask
-from nestlap.latent import Constraints, Precision
+from nestlap.latent import TETHER, Constraints, Precision
 from nestlap.terms.pieces import weighted_rows
 from nestlap.terms.protocol import Context, Effects, Extension
 from nestlap.terms.temporal.bends import between_knots, integrated_innovation
@@ -95,18 +95,18 @@ class SecondOrderWalk(Walk):
         matrix, anchors = self.constraints
         widened = sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), shape=(len(anchors), self.size))
         self.constraints = Constraints(widened, anchors)
+        self.pattern = (np.append(self.pattern[0], node), np.append(self.pattern[1], node))
+        self._slope_precision = (TETHER if context.maximum_likelihood else _SLOPE_PRIOR**-2) / context.scale**2
         if context.maximum_likelihood:
             self.maximised = np.array([node])
-        else:
-            self.pattern = (np.append(self.pattern[0], node), np.append(self.pattern[1], node))
-            self._slope_precision = (_SLOPE_PRIOR * context.scale) ** -2
 
     def precision(self, values: Floats) -> Precision:
         walk, slope = super().precision(values), self._slope_precision
         if slope is None:
             return walk
         d_entries = np.append(walk.d_entries, 0.0)[None]
-        return Precision(np.append(walk.entries, slope), walk.log_det + np.log(slope), d_entries, walk.d_log_det)
+        log_det = walk.log_det + (0.0 if self.maximised.size else np.log(slope))
+        return Precision(np.append(walk.entries, slope), log_det, d_entries, walk.d_log_det)
 
     def effects(self) -> Effects:
         return Effects(self.timeline.labels(), self.at_times)
