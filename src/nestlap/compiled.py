@@ -8,6 +8,13 @@ from typing import Any
 import numba
 from numba.core import event
 
+_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"reassoc", "contract"},
+    "no_cfunc_wrapper": True,
+}
+
 
 class _FirstCompilation(event.Listener):
     """Says once why the first fit is slow. Loading from the cache raises no such event."""
@@ -28,9 +35,7 @@ event.register("numba:compile", _FirstCompilation())
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function on first use, to run without Python's lock and with its sums in any order."""
-    compiled = numba.njit(
-        function, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"}, no_cfunc_wrapper=True
-    )
+    compiled = numba.njit(function, **_OPTIONS)
     with suppress(RuntimeError):  # with nowhere to write a cache, each process compiles for itself
         compiled.enable_caching()
     return compiled

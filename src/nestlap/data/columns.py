@@ -31,13 +31,13 @@ def tidy(column: pd.Series) -> pd.Series:
     if isinstance(dtype, np.dtype) and dtype.kind not in "OS":
         return column
     if isinstance(dtype, pd.SparseDtype):
-        return tidy(column.sparse.to_dense())
+        return tidy(_like(column, np.asarray(column)))
     if dtype.kind == "f":
         return _like(column, column.to_numpy(dtype.numpy_dtype, na_value=np.nan))
     if dtype.kind in "iub":
         return column if column.isna().any() else _like(column, column.to_numpy(dtype.numpy_dtype))
     if isinstance(dtype, pd.ArrowDtype):
-        return tidy(_like(column, column.array.__arrow_array__().to_pandas().array))  # type: ignore[attr-defined]
+        return tidy(_like(column, column.array.__arrow_array__().to_pandas().array))
     if isinstance(dtype, pd.CategoricalDtype):
         blank = _blanks(dtype.categories)
         return column.cat.remove_categories(blank) if blank else column
@@ -142,7 +142,7 @@ def _read(column: pd.Series) -> tuple[Any, pd.Index, Floats]:
     """Each row's code, the distinct values as text, and the numbers that they spell or NaN."""
     codes, distinct = pd.factorize(column)
     labels = pd.Index([str(value).strip() for value in distinct.tolist()], dtype=object)
-    return codes, labels, np.asarray(pd.to_numeric(labels, errors="coerce"), dtype=float)
+    return codes, labels, pd.to_numeric(labels.to_numpy(), errors="coerce").astype(float)
 
 
 def _not_numbers(column: pd.Series, bad: list[str], alternative: str) -> ModelError:

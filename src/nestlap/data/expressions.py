@@ -126,7 +126,7 @@ class Expression:
             self._as_numbers[key] = holds_numbers(column, alone=self._alone) if text else column.dtype.kind in "fiub"
         if column.dtype.kind in "fiu":  # narrow types would overflow in arithmetic
             wide = np.float64 if column.dtype.kind == "f" else np.int64
-            return column if column.dtype.itemsize == 8 and column.dtype.kind != "u" else column.astype(wide)
+            return column if column.dtype == wide else column.astype(wide)
         if self._as_numbers[key] and column.dtype.kind != "b" and not as_labels:
             return pd.Series(numeric(column), index=column.index, name=name)
         return stripped(column)

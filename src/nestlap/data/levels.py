@@ -52,7 +52,7 @@ class Levels:
             example = np.empty(self.codes.max(initial=-1) + 1, dtype=np.intp)
             example[self.codes] = np.arange(len(frame))
             self._parts = [part[example] for part in codes]
-            self.index = pd.MultiIndex(self._labels, self._parts, names=self._names)  # type: ignore[arg-type]
+            self.index = pd.MultiIndex(self._labels, self._parts, names=self._names)
         self.size = len(self.index)
 
     def locate(self, frame: pd.DataFrame) -> Ints:
@@ -73,7 +73,7 @@ def distinct(column: pd.Series) -> tuple[Ints, pd.Index]:
     """Each row's code, and the sorted labels that a complete column holds."""
     column = tidy(column)
     if isinstance(column.dtype, pd.CategoricalDtype):
-        codes, used = pd.factorize(column.array.codes, sort=True)  # type: ignore[attr-defined]
+        codes, used = pd.factorize(column.array.codes, sort=True)
         labels = column.dtype.categories[used]
     elif column.dtype == object and pd.api.types.infer_dtype(column).startswith("mixed"):
         codes, labels = pd.factorize(column)

@@ -37,6 +37,8 @@ class Coordinates:
     ----------
     columns : tuple of str
     lonlat : bool
+    lon_lat_order : list of int
+        The places of longitude and latitude among `columns`, if `lonlat`.
     points : ndarray of shape (rows, dimensions)
         Centred on their bounding box. Degrees become kilometres in three dimensions, so that
         distances are chords.
@@ -51,9 +53,9 @@ class Coordinates:
         values = self.read(frame)
         longitude = [_named(column, _LONGITUDE) for column in self.columns]
         latitude = [_named(column, _LATITUDE) for column in self.columns]
-        self._lon_lat = [1, 0] if latitude[0] or longitude[-1] else [0, 1]
+        self.lon_lat_order = [1, 0] if latitude[0] or longitude[-1] else [0, 1]
         if lonlat is None:
-            named = len(self.columns) == 2 and longitude[self._lon_lat[0]] and latitude[self._lon_lat[1]]
+            named = len(self.columns) == 2 and longitude[self.lon_lat_order[0]] and latitude[self.lon_lat_order[1]]
             lonlat = named and not self._not_degrees(values)
         self.lonlat = bool(lonlat)
         points = self._embed(values)
@@ -112,7 +114,7 @@ class Coordinates:
 
     def _not_degrees(self, values: Floats) -> str:
         """What keeps these values from being longitude and latitude, if anything."""
-        for i, what, limit in zip(self._lon_lat, ("longitude", "latitude"), (360, 90), strict=True):
+        for i, what, limit in zip(self.lon_lat_order, ("longitude", "latitude"), (360, 90), strict=True):
             outside = values[np.abs(values[:, i]) > limit, i]
             if outside.size:
                 return f"{self.columns[i]!r} is read as degrees of {what}, but holds {show(outside)}."
@@ -123,7 +125,7 @@ class Coordinates:
             return values
         if fault := self._not_degrees(values):
             raise ModelError(f"{fault} Give longitude and then latitude, or fit with lonlat=False if they are planar.")
-        lon, lat = np.radians(values[:, self._lon_lat]).T
+        lon, lat = np.radians(values[:, self.lon_lat_order]).T
         return EARTH_RADIUS * np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
 
 

@@ -77,7 +77,8 @@ class Logit(ProbabilityLink):
 
     def logs(self, eta: Floats, order: int) -> tuple[list[Floats], list[Floats]]:
         total, odds = softplus(eta)
-        success, failure = [eta - total], [-total]
+        success: list[Floats] = [eta - total]
+        failure = [-total]
         if order > 0:
             p, q = shares(odds)
             higher = [-p * q, p * q * (p - q)][: order - 1] if order > 1 else []

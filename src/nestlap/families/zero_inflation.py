@@ -138,7 +138,7 @@ class ZeroInflated(Family):
         ]
         # At a zero ℓ = log π + log(1 + eᵗ), so it changes by w dt, where w is the chance that `base` made it.
         if self.hurdle:
-            w = [np.zeros(eta[..., rows].shape)] * count
+            w: list[Floats] = [np.zeros(eta[..., rows].shape)] * count
         else:
             inner = self.base.derivatives(zeros, eta[..., rows], own, count - 1)
             w = chain(self._mixture(zeros, inner[0], values, count)[1:], inner)

@@ -57,9 +57,9 @@ class Placed:
         Without `response`, y is NaN and the weights are 1. Without `trials` as well, each row is one trial.
         """
         model, frame = self._model, self._take(rows)
-        y, tries, weights = np.full(len(frame), np.nan), np.ones(len(frame)), np.ones(len(frame))
-        if trials or response:
-            tries = self._counts(model.recipe.trials, "trials", rows, frame)
+        y: Floats = np.full(len(frame), np.nan)
+        weights: Floats = np.ones(len(frame))
+        tries = self._counts(model.recipe.trials if trials or response else None, "trials", rows, frame)
         if response:
             self._require(model.response.columns, "the response")
             y, weights = model.response(frame), self._counts(model.recipe.weights, "weights", rows, frame)

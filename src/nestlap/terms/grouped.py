@@ -89,10 +89,10 @@ class GroupEffects(Term):
         self.columns = [INTERCEPT] if encoder is None else list(encoder.names)
         self.width, self.subjects = len(self.columns), self.levels.codes
         self.size = self.levels.size * self.width
-        if encoder is None:
-            self.means, self.spreads = np.zeros(1), np.ones(1)
-        else:
+        if encoder is not None:
             self.means, self.spreads = _standardisation(spec, encoder, context.weights, centre=centre)
+        else:
+            self.means, self.spreads = np.zeros(1), np.ones(1)
         self.to_user = np.diag(1 / self.spreads)
         self.to_user[0] -= self.means / self.spreads
         self.units = np.ones(self.width) if centre else self.spreads

@@ -25,7 +25,7 @@ _MOST_DOTS, _MOST_POLYGONS, _MOST_PIXELS = 4000, 10_000, 400**2
 def site_painter(sites: pd.DataFrame, lonlat: bool | None) -> Painter:
     """The painter of rows that have coordinates. A third coordinate is not shown."""
     coordinates = Coordinates(sites.iloc[evenly(len(sites), 100)], list(sites.columns), lonlat)
-    names = sites.columns[coordinates._lon_lat if coordinates.lonlat else [0, 1]]
+    names = sites.columns[coordinates.lon_lat_order if coordinates.lonlat else [0, 1]]
     points = coordinates.read(sites)[:, sites.columns.get_indexer(names)]
     low, high = points.min(axis=0), points.max(axis=0)
 

@@ -118,7 +118,8 @@ class SecondOrderWalk(Walk):
         unsettled = ~self.settled(groups, times) & (places.since > 0)
         inside = unsettled & np.isfinite(places.since + places.until)
 
-        weights, variance = np.zeros((len(times), 2)), np.zeros(len(times))
+        weights = np.zeros((len(times), 2))
+        variance: Floats = np.zeros(len(times))
         weights[inside], variance[inside] = between_knots(places.take(inside), self.lead, knots.after)
         curve = weighted_rows(np.column_stack([places.left, places.right]), weights, knots.size) @ self.bends
         design = (self._broken_line(places) + curve) @ self.at_knots
