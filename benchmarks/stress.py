@@ -166,6 +166,7 @@ if __name__ == "__main__":
     if args.rscript:
         gains = against_glmmtmb(results, args.rscript)
         print(
-            f"against glmmTMB: {len(gains)} fits, {(gains.abs() <= 0.02).sum()} within 0.02, {(gains > 0.02).sum()} higher"
+            f"against glmmTMB: {len(gains)} fits, {(gains.abs() <= 0.02).sum()} within 0.02, "
+            f"{(gains > 0.02).sum()} higher"
         )
         print("lower:", gains[gains < -0.02].round(2).to_dict())

@@ -111,6 +111,14 @@ def test_a_level_of_zeros_is_one_sided(jitter):
     np.testing.assert_allclose(np.quantile(draws, [0.025, 0.975]), fit.predict(new).iloc[0, 2:], rtol=0.03)
 
 
+def test_a_level_with_one_event_has_its_limits():
+    y, level = np.r_[np.tile([1, 2, 3], 10), 1, np.zeros(29)], np.repeat(["common", "rare"], 30)
+    fit = nl.fit("y ~ 0 + level", {"y": y, "level": level}, family="poisson")
+    grid = np.linspace(-30, 3, 3301)
+    log_density = stats.norm.logpdf(grid, np.log(61.5 / 60), 5 * np.sqrt(2)) + grid - 30 * np.exp(grid)
+    assert_marginal(fit.summary().loc["level[rare]"], grid, log_density)
+
+
 def test_maximum_likelihood_of_a_balanced_layout_has_its_closed_form():
     rng, (groups, size) = np.random.default_rng(5), (12, 6)
     y = rng.normal(0, 2, (groups, 1)) + rng.normal(size=(groups, size))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from nestlap.errors import ModelError, ModelWarning
+from nestlap.latent import TETHER
 from nestlap.terms.grouped import Grouped
 from nestlap.terms.temporal import smooth, temporal_ar1, temporal_ou, temporal_rw1, temporal_rw2
 from nestlap.terms.temporal.scaling import first_order_variances, second_order_variances
@@ -78,7 +79,7 @@ def test_linear_part_is_left_out_or_maximised():
     term = build(spec, SERIES, maximum_likelihood=True)
     check_term(term, [0.7], SERIES)
     assert list(term.maximised) == [8]
-    assert not dense_precision(term, [0.7])[8].any()
+    assert_allclose(dense_precision(term, [0.7])[8], TETHER * np.eye(9)[8])
 
 
 @pytest.mark.parametrize(

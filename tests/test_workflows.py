@@ -62,7 +62,7 @@ def test_the_predictive_density_equals_a_fine_grid(family, values, y, trials, de
     if shape == -2:
         y, ones = y[y < 100], ones[y < 100]  # further out, the table of the skew-normal has a Gaussian tail
     mean, variance, skew = predictor.stats("mvs")
-    eta = Marginals(np.ones(1), mean * ones[None], variance * ones[None], skew * ones)
+    eta = Marginals(np.ones(1), mean * ones[None], variance * ones[None], np.outer(ones, [skew, np.inf]))
     rows = nl.family(family).bind(Observations(y, trials * ones, ones), 1.0, 1.0)
     grid, step = np.linspace(-30, 30, 30001, retstep=True)
     expected = special.logsumexp(density(y[:, None], grid) + predictor.logpdf(grid), axis=1) + np.log(step)

@@ -33,7 +33,8 @@ def assemble(model: Model, solver: str, maximum_likelihood: bool) -> Assembly:
     """Join the blocks of a model and analyse them once."""
     design, offset = Design([*model.fixed.blocks, *(term.design for term in model.terms)]), model.offset
     likelihood: Likelihood = model.likelihood
-    first = site_of_row = np.arange(len(offset))
+    first: Ints = np.arange(len(offset))
+    site_of_row = first
     if not (likelihood.quadratic or maximum_likelihood):
         first, site_of_row = shared_predictors(design, offset)
     if len(first) < len(offset):

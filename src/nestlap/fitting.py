@@ -123,13 +123,15 @@ def fit_in_scope(
             model, assembly, posterior = _solve(model, mode, control, workers)
         except (Unsettled, NotPositiveDefinite):
             raise ModelError(
-                "The latent effects could not be solved for at the starting hyperparameters. Check for extreme values in "
-                "the response or the offset, and for hyperparameters that priors= fixes far from the scale of the data."
+                "The latent effects could not be solved for at the starting hyperparameters. Check for extreme "
+                "values in the response or the offset, and for hyperparameters that priors= fixes far from "
+                "the scale of the data."
             ) from None
     if mode == "ml" and np.trace(posterior.fixed_covariances[0]) > _SEPARATED * model.scale**2:
         warn(
-            "The likelihood has no maximum in some coefficient, as when a level has only zeros or a covariate separates "
-            "the outcomes. Its estimate and standard error mean nothing. The default mode gives it a one-sided posterior."
+            "The likelihood has no maximum in some coefficient, as when a level has only zeros or a covariate "
+            "separates the outcomes. Its estimate and standard error mean nothing. The default mode gives it a "
+            "one-sided posterior."
         )
     return _flagged(Fit(LatentSolution(model, control, posterior, assembly)))
 

@@ -42,7 +42,7 @@ class Bayes:
             return self._point(z, lambda prior: propagate(prior, near.state.sites).approximation)
 
         first, objective, noise = self._point(self.chart.start, laplace), by_laplace, 0.0
-        # Where the likelihood is not log-concave, Laplace's determinant can vanish, and a search would climb that spike.
+        # Where the likelihood is not log-concave, Laplace's determinant can vanish: a spike to lure a search.
         self.spiky = mode in ("auto", "ep") and (first.state.sites.curvature < 0).any()
         if self.spiky and (smoothed := attempt(by_propagation, first.z, first)):
             first, objective, noise = smoothed, by_propagation, 3 * PROPAGATION.noise
@@ -97,7 +97,7 @@ class Bayes:
         return mode.z + spread * (spread > _WIDE)
 
     def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> tuple[Method, Objective, Point, str]:
-        """The cheapest method whose error, measured against the best, can be carried; with its objective and a start."""
+        """The cheapest method whose error, measured against the best, can be carried, its objective and a start."""
         z, plain = self._probe(self.mode), self.mode
         if self.spiky or (z != plain.z).any():
             plain = self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
@@ -117,7 +117,8 @@ class Bayes:
             error = discrepancy(point, best, np.linalg.inv(self.curvature))
             laplaces = error if method is LAPLACE else laplaces
             if error.constant:
-                reason = f"Laplace was off by {laplaces}; {method.description} {why}, plus the error that {finest.description} found in it."
+                reason = f"Laplace was off by {laplaces}; {method.description} {why}, "
+                reason += f"plus the error that {finest.description} found in it."
                 return method, *carrying(self._objective(method), point, best), reason
         reason = f"Laplace was off by {laplaces}; {finest.description} {why}."
         return finest, self._objective(finest), _light(best), reason

@@ -18,7 +18,7 @@ _MOST_OBSERVATIONS = 1600  # heights and slopes in the surrogate, whose cost gro
 
 
 class Integral(NamedTuple):
-    """The design's points, their weights and the most central one, and a large sample for the hyperparameters' own marginals."""
+    """The design's points, their weights and the most central one, and a large sample of the hyperparameters."""
 
     points: list[Point]
     weights: Floats
@@ -97,7 +97,7 @@ def _thinned(w: Floats, draws: Floats, masses: Floats, most: int) -> tuple[Ints,
     reach = 1 + (w * w).sum(axis=1)  # a point far out carries more of the variance
     while True:
         shares = _tilted(shares, misses[kept])
-        count = min(max(most, 3 * len(kept) // 4), np.count_nonzero(shares * reach[kept] > 1e-3))
+        count = min(max(most, 3 * len(kept) // 4), int(np.sum(shares * reach[kept] > 1e-3)))
         if count == len(kept):
             return kept, shares
         chosen = np.sort(np.argsort(-shares * reach[kept])[:count])
@@ -136,7 +136,7 @@ def integrate(
         if batch < 2:
             break
         wanted, missing = surrogate.least_known(batch, suspicion / len(points))
-        # The surrogate's doubt is cautious. Where points are dear, a last batch that changed little outweighs some of it.
+        # Where points are dear, a last batch that changed little outweighs some of the surrogate's cautious doubt.
         if missing < tolerance * (4 if work > _DEAR and change < 0.4 * tolerance else 1):
             break
         points += _visit(objective, evaluate, points, frame, wanted)

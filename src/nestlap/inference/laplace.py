@@ -59,11 +59,11 @@ def _newton(
     for _ in range(_MOST_STEPS):
         if stale is not None:
             step = stale.solve(here.gradient)
-            previous, gain = gain, step @ here.gradient
+            previous, gain = gain, float(step @ here.gradient)
         if stale is None or not 0.1 * tolerance < gain < worthwhile * previous:
             curvature, stale = _factorise(prior, here.second)
             step = stale.solve(here.gradient)
-            gain = step @ here.gradient
+            gain = float(step @ here.gradient)
             if gain < tolerance:
                 return here, curvature, stale, step
         here = _climb(prior, here, step, tilt)

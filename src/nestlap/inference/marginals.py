@@ -1,4 +1,4 @@
-"""The posterior marginals of many quantities, each a mixture of skew-normals."""
+"""The posterior marginals of many quantities, each a mixture of skewed Gaussians."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from nestlap.arrays import Floats, Ints
 from nestlap.inference.quadrature import batches
-from nestlap.inference.skew_normal import bend, mixture_quantile
+from nestlap.inference.shapes import bend, mixture_quantile
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,14 @@ class Marginals:
     ----------
     weights : ndarray of shape (M,)
     means, variances : ndarray of shape (M, n)
-    skew : ndarray of shape (n,)
-        The skewness, which the components share.
+    shapes : ndarray of shape (n, 2)
+        The skewness and the span, which the components share.
     """
 
     weights: Floats
     means: Floats
     variances: Floats
-    skew: Floats
+    shapes: Floats
 
     @property
     def mean(self) -> Floats:
@@ -39,17 +39,17 @@ class Marginals:
 
     def take(self, rows: Ints) -> "Marginals":
         """The marginals of some of the quantities."""
-        return Marginals(self.weights, self.means[:, rows], self.variances[:, rows], self.skew[rows])
+        return Marginals(self.weights, self.means[:, rows], self.variances[:, rows], self.shapes[rows])
 
     def quantile(self, probability: float) -> Floats:
         """The mixtures' quantiles."""
-        return mixture_quantile(probability, self.weights, self.means, np.sqrt(self.variances), self.skew)
+        return mixture_quantile(probability, self.weights, self.means, np.sqrt(self.variances), self.shapes)
 
     def nodes(self, point: int, width: float | Floats = 1.0) -> Iterator[tuple[Ints, Floats, Floats]]:
-        """A quadrature of one component for integrands that bend over `width`: rows, their nodes (k, rows), weights (k,)."""
+        """Rows, nodes (k, rows) and weights (k,) of one component, for integrands that bend over `width`."""
         sd = np.sqrt(self.variances[point])
         for rows, rule in batches(sd / width, sd < 0.2 * width):
-            yield rows, self.means[point, rows] + sd[rows] * bend(rule.nodes[:, None], self.skew[rows]), rule.weights
+            yield rows, self.means[point, rows] + sd[rows] * bend(rule.nodes[:, None], self.shapes[rows]), rule.weights
 
     def expectation(self, function: Callable[[Floats, Ints, int], Floats], width: float | Floats = 1.0) -> Floats:
         """The posterior mean of ``function(values, rows, point)``, which maps shape (k, rows) to (..., k, rows)."""
@@ -57,6 +57,6 @@ class Marginals:
         for point, weight in enumerate(self.weights):
             for rows, values, rule in self.nodes(point, width):
                 part = weight * (rule @ function(values, rows, point))
-                total = np.zeros((*part.shape[:-1], len(self.skew))) if total is None else total
+                total = np.zeros((*part.shape[:-1], len(self.shapes))) if total is None else total
                 total[..., rows] += part
         return np.zeros(0) if total is None else total

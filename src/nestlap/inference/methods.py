@@ -119,6 +119,6 @@ def carrying(objective: Objective, rough: Point, fine: Point) -> tuple[Objective
             skew=after.skew,
             fixed_covariance=widening @ own.fixed_covariance @ widening.T,
         )
-        return Point(point.z, point.height + rise + pull @ (point.z - origin), point.gradient + pull, state)
+        return Point(point.z, point.height + rise + float(pull @ (point.z - origin)), point.gradient + pull, state)
 
     return lambda z, near: carried(objective(z, near)), carried(replace(rough, state=before))

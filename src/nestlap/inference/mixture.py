@@ -11,10 +11,12 @@ from nestlap.inference.covariance import Covariance, unit_columns
 from nestlap.inference.marginals import Marginals
 from nestlap.inference.posterior import Posterior
 from nestlap.inference.problem import Prior, Problem
+from nestlap.inference.shapes import symmetric
 from nestlap.linalg import Design
 
 _KEPT_ENTRIES = 2**24  # of all the factors together; larger ones are made again when they are needed
 _EXACT_SITES, _EXACT_ENTRIES = 4000, 2**24
+_USUAL_SPAN = 3.0  # of a markedly skewed marginal, where a model is too large to measure it
 
 
 class Mixture:
@@ -51,7 +53,7 @@ class Mixture:
         return covariance
 
     def covariance(self, point: int) -> Covariance:
-        """The covariance of the nodes. Under maximum likelihood, the estimates' errors replace the coefficients' spread."""
+        """The covariance of the nodes. Under maximum likelihood, the coefficients' part is their sampling error."""
         joint, sampling = self.joint(point), self.posterior.sampling
         if not sampling.size:
             return joint
@@ -75,40 +77,45 @@ class Mixture:
         """The marginals of ``centre + to_user @ fixed nodes``, which need at most one factorisation."""
         posterior, fixed = self.posterior, self.problem.fixed
         variances = np.maximum(((to_user @ posterior.fixed_covariances) * to_user).sum(axis=2), 0.0)
-        third = self.third_cumulants_by_solving(unit_columns(self.problem.size, fixed) @ to_user.T)
         means = centre + posterior.means[:, fixed] @ to_user.T
-        return Marginals(posterior.weights, means, variances, skewness(third, variances[posterior.typical]))
+        combinations = unit_columns(self.problem.size, fixed) @ to_user.T
+        return Marginals(
+            posterior.weights, means, variances, self.shapes_by_solving(combinations, variances[posterior.typical])
+        )
 
-    def third_cumulants_by_solving(self, combinations: Floats) -> Floats:
-        """Σ γ cov(z, η)³ for a few combinations z of the nodes, given as columns, at the typical point."""
-        third = np.zeros(combinations.shape[1])
-        for first in range(0, len(third) if self.posterior.skew.size else 0, 16):
-            with_sites = self.problem.design @ self.joint(self.posterior.typical).solve(
-                combinations[:, first : first + 16]
-            )
-            third[first : first + 16] = self.posterior.skew @ (with_sites * with_sites * with_sites)
-        return third
+    def _shapes(self, with_sites: Floats, variances: Floats) -> Floats:
+        """The shapes of combinations z of the nodes, from the rows cov(z, η). A third cumulant is Σ γ cov(z, η)³."""
+        loadings = with_sites / np.sqrt(np.maximum(variances, 1e-100))[:, None]
+        cubes, sizes = loadings * loadings * loadings, np.abs(self.posterior.skew)
+        typical = (cubes * loadings) @ sizes / (np.abs(cubes) @ sizes + 1e-300)
+        width = self.problem.likelihood.width(self.posterior.values[self.posterior.typical, self.problem.family_values])
+        return np.column_stack([cubes @ self.posterior.skew, typical / width])
 
-    def third_cumulants(self, design: Design) -> Floats:
+    def shapes_by_solving(self, combinations: Floats, variances: Floats) -> Floats:
+        """The shapes of a few combinations of the nodes, as columns, with their variances at the typical point."""
+        shapes = symmetric(len(variances))
+        for first in range(0, len(shapes) if self.posterior.skew.size else 0, 16):
+            some = slice(first, first + 16)
+            with_sites = self.problem.design @ self.joint(self.posterior.typical).solve(combinations[:, some])
+            shapes[some] = self._shapes(with_sites.T, variances[some])
+        return shapes
+
+    def shapes(self, design: Design, variances: Floats) -> Floats:
         """The same for any number of combinations, given as rows."""
-        rows, third = design.shape[0], np.zeros(design.shape[0])
+        shapes = symmetric(len(variances))
         if self.posterior.skew.size:
-            width, of_rows = self._third_cumulants
-            for first in range(0, rows, size := max(2**18 // width, 16)):
-                third[first : first + size] = of_rows(design.take(np.arange(first, min(first + size, rows))))
-        return third
+            width, of_rows = self._shapes_of_rows
+            for first in range(0, len(shapes), size := max(2**18 // width, 16)):
+                rows = np.arange(first, min(first + size, len(shapes)))
+                shapes[rows] = of_rows(design.take(rows), variances[rows])
+        return shapes
 
     @cached_property
-    def _third_cumulants(self) -> tuple[int, Callable[[Design], Floats]]:
+    def _shapes_of_rows(self) -> tuple[int, Callable[[Design, Floats], Floats]]:
         problem, skew, joint = self.problem, self.posterior.skew, self.joint(self.posterior.typical)
         if len(skew) <= _EXACT_SITES and len(skew) * problem.size <= _EXACT_ENTRIES:
             with_sites = joint.solve(problem.design.tocsr().T.toarray(order="C"))
-
-            def exact(design: Design) -> Floats:
-                covariances = design @ with_sites
-                return (covariances * covariances * covariances) @ skew
-
-            return len(skew), exact
+            return len(skew), lambda design, variances: self._shapes(design @ with_sites, variances)
 
         # To first order the posterior is a Gaussian draw e plus Σ Aᵀ γ ((Ae)² − v) / 6. A large model's
         # third cumulants come from regressing that second part on the square of the first.
@@ -118,15 +125,11 @@ class Mixture:
         squares -= squares.mean(axis=1, keepdims=True)
         bends = joint.solve(problem.design.transpose_times(skew[:, None] * squares))
 
-        def estimated(design: Design) -> Floats:
+        def estimated(design: Design, variances: Floats) -> Floats:
             squares = np.square(design @ draws)
             squares -= squares.mean(axis=1, keepdims=True)
             slope = np.einsum("ij,ij->i", design @ bends, squares) / (np.einsum("ij,ij->i", squares, squares) + 1e-300)
-            return slope * joint.variances(design) ** 2
+            third = slope * joint.variances(design) ** 2
+            return np.column_stack([third / np.maximum(variances, 1e-100) ** 1.5, np.full(len(third), _USUAL_SPAN)])
 
         return count, estimated
-
-
-def skewness(third: Floats, variance: Floats) -> Floats:
-    """A third cumulant in standard units."""
-    return third / np.maximum(variance, 1e-100) ** 1.5

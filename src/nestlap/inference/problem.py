@@ -47,7 +47,8 @@ class Problem:
         self.size = design.shape[1]
         self.nodes = _slices([block.size for block in blocks])
         self.places = _slices([len(block.pattern[0]) for block in blocks])
-        *self.values, self.family_values = _slices([len(part.parameters) for part in (*blocks, likelihood)])
+        counts = [len(block.parameters) for block in blocks]
+        *self.values, self.family_values = _slices([*counts, len(likelihood.parameters)])
         self.fixed = np.arange(blocks[0].size)
         self.rows = self._joined([block.pattern[0] for block in blocks])
         self.columns = self._joined([block.pattern[1] for block in blocks])

@@ -126,7 +126,7 @@ def maximise(
     matrix = curvature(here) if callable(curvature) else curvature
     for _ in range(_MOST_STEPS):
         step = np.linalg.solve(matrix, here.gradient)
-        gain = step @ here.gradient
+        gain = float(step @ here.gradient)
         if gain < tolerance:
             return here, matrix, True
         step /= max(1.0, np.abs(step[bounded]).max(initial=0.0) / _LONGEST_STEP)

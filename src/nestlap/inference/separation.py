@@ -22,7 +22,8 @@ class SeparationCorrector:
     def __init__(self, propagated: Propagated) -> None:
         here, prior = propagated.gaussian, propagated.approximation.prior
         problem, wide = prior.problem, _WIDE * prior.problem.likelihood.width(prior.family_values) ** 2
-        rows, directions = np.flatnonzero(here.sd**2 > wide), []
+        rows = np.flatnonzero(here.sd**2 > wide)
+        directions: list[Floats] = []
         self.functionals = np.zeros((problem.size, 0))
         if rows.size and problem.fixed.size:
             explained, _ = here.covariance.explained_by(problem.fixed)

@@ -102,8 +102,8 @@ def _gathered(matrix: sparse.csr_array, rows: Ints, columns: Ints) -> Floats:
 
 def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> Iterator[_Batch]:
     design, own = problem.design.tocsr(), np.zeros(problem.size)
-    for block, nodes, grouping in zip(problem.blocks, problem.nodes, groupings, strict=True):
-        own[nodes] = grouping is not None and block.constraints is None
+    for block, span, grouping in zip(problem.blocks, problem.nodes, groupings, strict=True):
+        own[span] = grouping is not None and block.constraints is None
     if not own.any():
         return
     found = _partition(sparse.csc_array(design @ sparse.diags_array(own)), [g for g in groupings if g is not None])
@@ -228,7 +228,7 @@ def _correct(
     moved, squared = expected(delta), expected(square)
     third = expected(square * delta) - moved * (3 * squared - 2 * moved**2)
 
-    # Stein's identity, E z ∇log εᵀ = E z zᵀ − I, has far less noise in the narrow directions, which weigh heavily in the gradient.
+    # Stein's identity, E z ∇log εᵀ = E z zᵀ − I, is far less noisy in the narrow directions that rule the gradient.
     first -= slope.T
     first += delta * curvature.T
     first *= weights[:, None]
@@ -257,7 +257,7 @@ def _correct(
     change.curvature[used] += d_curvature[active]
     change.skew[used] += d_skew[active]
     change.covariances[batch.places[listed]] += (to_nodes @ (steady - implied) @ to_nodes.mT)[listed]
-    scores = batch.likelihood.parameter_derivatives(eta, values, 0)[0] if len(values) else []
+    scores = batch.likelihood.parameter_derivatives(eta, values, 0)[0] if len(values) else ()
     score = [expected(each.reshape(delta.shape))[active].sum() for each in scores] - propagated.tilted.score[
         :, used
     ].sum(axis=1)

@@ -41,7 +41,7 @@ class Sample(NamedTuple):
 
 
 class Surrogate:
-    """Gradient-enhanced kriging, in warped coordinates, of how far the log posterior falls relative to a Gaussian's fall.
+    """Gradient-enhanced kriging, in warped coordinates, of the log posterior's fall relative to a Gaussian's.
 
     The kriged quantity is log(c + fall) − log(c + |w|²/2), where w is standard in `frame`. The logarithm
     keeps a cliff on one side and a plateau on the other within one smooth function, and far from
@@ -96,7 +96,7 @@ class Surrogate:
         return np.maximum(fall, -1.0)  # the search has come near the top, so a peak far above it is spurious
 
     def _proposed(self, count: int, stretch: float) -> tuple[Floats, Floats, Floats, Floats]:
-        """Points like the frame's with longer tails, as z and as w, their falls, and the log of their importance ratios."""
+        """Points like the frame's with longer tails, as z and as w, their falls, and their log importance ratios."""
         dimension = len(self.frame.centre)
         normal, stretch = normal_points(count, dimension), stretch * dimension**-0.25
         w = 1.1 * np.sinh(stretch * normal) / stretch
@@ -113,7 +113,7 @@ class Surrogate:
         return Sample(z, u, weights / weights.sum(), float(ratios.max() + np.log(weights.sum())))
 
     def least_known(self, count: int, least_amplitude: float) -> tuple[Floats, float]:
-        """The points where most mass may be missing, and how much may be missing in all, as a share of what is found."""
+        """The points where most mass may be missing, and how much may be in all, as a share of what is found."""
         z, w, fall, ratios = self._proposed(64 * 2 ** min(len(self.frame.centre), 3), 0.8)
         x, mass, amplitude = w / self.reach, ratios - ratios.max(), max(self.amplitude, least_amplitude)
         known = linalg.solve_triangular(self.lower, self._covariances(x).T, lower=True, check_finite=False)

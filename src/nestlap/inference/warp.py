@@ -59,8 +59,8 @@ class Warp:
         return Warped(u, slopes, known.sum(axis=1), gradients)
 
     def undo(self, u: Floats) -> tuple[Mask, Floats, Floats]:
-        """Which rows of u lie within the bounds, and for those z and the log of the known factor in the density of u."""
-        inside = (u[:, self.one] > 0).all(axis=1) & (np.abs(u[:, self.both]) < np.pi / 4).all(axis=1)
+        """Which rows of u lie within the bounds, and for those z and the log of the known factor in u's density."""
+        inside = np.asarray(np.hstack([u[:, self.one] > 0, np.abs(u[:, self.both]) < np.pi / 4]).all(axis=1))
         z = u[inside]
         folded, angle = np.minimum(z[:, self.one], 30), 2 * z[:, self.both]
         z[:, self.one] = -self.side * special.ndtri_exp(-self.knee * np.sinh(folded))

@@ -26,8 +26,9 @@ class Design:
 
     def __init__(self, blocks: Sequence[Matrix]) -> None:
         rows, starts = blocks[0].shape[0], np.cumsum([0, *(block.shape[1] for block in blocks)])
-        dense = [(block, start) for block, start in zip(blocks, starts, strict=False) if isinstance(block, np.ndarray)]
-        thin = [(block, start) for block, start in zip(blocks, starts, strict=False) if sparse.issparse(block)]
+        placed = list(zip(blocks, starts, strict=False))
+        dense = [(block, start) for block, start in placed if isinstance(block, np.ndarray)]
+        thin = [(block, start) for block, start in placed if not isinstance(block, np.ndarray)]
         self.shape = rows, int(starts[-1])
         self.dense = np.ascontiguousarray(np.hstack([np.zeros((rows, 0)), *(block for block, _ in dense)]))
         self.border = np.concatenate([starts[:0], *(start + np.arange(block.shape[1]) for block, start in dense)])

@@ -89,9 +89,10 @@ class Gram:
     def assemble(self, weights: Floats) -> Floats:
         """AᵀWA in a new array of panels."""
         panels, corner = np.zeros(self.entries), np.zeros(self.corner.shape if self.narrow else (0, 0))
-        _pass(*self.rows, corner, panels, np.require(weights, float, "CW"), False)
+        _pass(*self.rows, corner, panels, np.require(weights, float, ["C", "W"]), False)
         if not self.narrow:
-            corner = sum(self.dense[part].T @ (self.dense[part] * weights[part, None]) for part in self._parts())
+            products = (self.dense[part].T @ (self.dense[part] * weights[part, None]) for part in self._parts())
+            corner = sum(products, np.zeros(self.corner.shape))
         panels[self.corner[self.lower]] = corner[self.lower]
         return panels
 

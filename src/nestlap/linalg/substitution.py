@@ -132,7 +132,7 @@ def quadratic_forms(
                     support[k], value[k], i = merged[i], kept[i], i + 1
                 else:
                     support[k], value[k], j = rows[listed + j], local[j], j + 1
-        s = np.int64(owners[support[0]]) if count else 0
+        s = np.int64(owners[support[0]]) if count else np.int64(0)
         for j in range(count):
             if owners[support[j]] != s:
                 s = np.int64(owners[support[j]])

@@ -36,7 +36,7 @@ def _exchange(
 ) -> None:
     """Read the entries among a supernode's rows below into a lower triangle, or subtract that triangle from them."""
     first = starts[supernode, 1] + starts[supernode + 1, 0] - starts[supernode, 0]
-    below, target = starts[supernode + 1, 1] - first, -1
+    below, target = starts[supernode + 1, 1] - first, np.int64(-1)
     for j in range(below):
         column = rows[first + j]
         if owners[column] != target:

@@ -157,7 +157,7 @@ class Result:
         return plot(self._solution, what, ax, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fit to one file, which `nestlap.load` reads. It holds the columns of the data that the model uses."""
+        """Write the fit to one file, which `nestlap.load` reads. It holds the columns that the model uses."""
         from nestlap.results.storage import save
 
         save(self._solution, path)

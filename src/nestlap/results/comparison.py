@@ -68,7 +68,7 @@ def _comparable(fits: dict[str, Result]) -> list[Fit]:
             )
         if not _same_responses(first, fit):
             raise ModelError(
-                f"{pair} were fitted to different rows or responses. Model one response, untransformed, on the same rows."
+                f"{pair} were fitted to different rows or responses. Model one untransformed response on the same rows."
             )
         if not np.array_equal(_masses(first), _masses(fit)):
             raise ModelError(
@@ -78,7 +78,7 @@ def _comparable(fits: dict[str, Result]) -> list[Fit]:
 
 
 def _same_responses(first: Fit, second: Fit) -> bool:
-    """Whether two fits saw the same responses, in any order, and under the same labels where both come from one frame."""
+    """Whether two fits saw the same responses, in any order, and under the same labels if from one frame."""
 
     def sorted_rows(fit: Fit) -> np.ndarray:
         seen = fit._solution.model.likelihood.observations

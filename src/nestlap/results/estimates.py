@@ -7,6 +7,7 @@ from nestlap.arrays import Floats
 from nestlap.errors import unknown
 from nestlap.results.latent_solution import Combination, LatentSolution, at_nodes
 from nestlap.results.tables import mean_columns, median_columns, table, tails
+from nestlap.terms.grouped import GroupEffects
 
 
 def hyper_table(solution: LatentSolution, level: float) -> pd.DataFrame:
@@ -17,7 +18,9 @@ def hyper_table(solution: LatentSolution, level: float) -> pd.DataFrame:
     draws = np.reshape(list(sample.values()), (len(sample), len(posterior.sample_weights))).T
     columns = median_columns(draws, level, posterior.sample_weights)
     if solution.maximum_likelihood:
-        columns[0] = _optimum(solution)
+        # A precision has no sampling variance, so a standard error is half the width of the central 68%.
+        low, high = median_columns(draws, 0.6827, posterior.sample_weights)[2:]
+        columns[:2] = _optimum(solution), 0.5 * (high - low)
         columns[2], columns[3] = np.minimum(columns[2], columns[0]), np.maximum(columns[3], columns[0])
     return table(columns, list(sample))
 
@@ -31,11 +34,11 @@ def at_zero(solution: LatentSolution) -> list[str]:
 
 
 def _optimum(solution: LatentSolution) -> Floats:
-    """The estimates as they are reported, where an sd at its fold is zero and its precision infinite."""
-    zero = at_zero(solution)
-    shrunk = solution.posterior.values[0] * [1e-100 if each.name in zero else 1.0 for each in solution.model.parameters]
-    reported = np.array(list(solution.reported(shrunk).values()))  # not zero itself, which a correlation divides by
-    return np.select([np.abs(reported) < 1e-80, reported > 1e160], [0.0, np.inf], reported)
+    """The estimates as they are reported, where an sd at its fold is zero."""
+    zero, values = at_zero(solution), solution.posterior.values[0]
+    shrunk = values * [1e-100 if each.name in zero else 1.0 for each in solution.model.parameters]
+    found, limit = (np.array(list(solution.reported(each).values())) for each in (values, shrunk))
+    return np.where(np.abs(limit) < 1e-80, 0.0, found)
 
 
 def theta(solution: LatentSolution) -> pd.DataFrame:
@@ -59,21 +62,24 @@ def effect_predictor(solution: LatentSolution, term: int) -> tuple[pd.Index, Com
     return labels, Combination(solution, np.zeros(len(labels)), [], {term: at_nodes(design)})
 
 
+def effect_labels(solution: LatentSolution, term: int) -> pd.Index:
+    """One term's labels. Bars that share a name are told apart by their coefficients."""
+    own = solution.model.terms[term]
+    labels = own.effects().labels
+    if isinstance(own, GroupEffects) and own.width == 1 and len(listed_terms(solution)[own.name]) > 1:
+        return pd.MultiIndex.from_frame(labels.to_frame().assign(coefficient=own.columns[0]))
+    return labels
+
+
 def effect_table(solution: LatentSolution, name: str, level: float) -> pd.DataFrame:
     """The table of the term or the bars with this name."""
     listed = listed_terms(solution)
     if name not in listed:
         raise unknown("effect", name, listed)
-    tables = []
-    for term in listed[name]:
-        labels, predictor = effect_predictor(solution, term)
-        own = table(mean_columns(predictor.marginals(), level), labels)
-        if len(listed[name]) > 1 and labels.names[-1] != "coefficient":
-            own = own.set_index(
-                pd.Index(solution.model.terms[term].columns * len(own), name="coefficient"), append=True
-            )
-        tables.append(own)
-    return pd.concat(tables) if len(tables) > 1 else tables[0]
+    return pd.concat(
+        table(mean_columns(effect_predictor(solution, term)[1].marginals(), level), effect_labels(solution, term))
+        for term in listed[name]
+    )
 
 
 def modes(solution: LatentSolution) -> Floats:

@@ -54,11 +54,11 @@ class Fit(Result):
         return self._solution.posterior.log_evidence
 
     def hyper(self, level: float = 0.95) -> pd.DataFrame:
-        """The table of hyperparameters on their natural scale. `estimate` is the median, or the maximum likelihood estimate."""
+        """The table of hyperparameters on their natural scale. `estimate` is the median, or the likelihood's peak."""
         return estimates.hyper_table(self._solution, level)
 
     def effect(self, name: str, level: float = 0.95) -> pd.DataFrame:
-        """The table of one latent term, such as ``"site"`` or ``"rw1(year)"``, indexed by its labels, times or sites."""
+        """The table of one latent term, such as ``"site"`` or ``"rw1(year)"``, by its labels, times or sites."""
         return estimates.effect_table(self._solution, name, level)
 
     def latent_covariance(self, newdata: Any = None) -> pd.DataFrame:

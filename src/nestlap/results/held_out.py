@@ -9,7 +9,7 @@ from scipy import special
 from nestlap.arrays import Floats, Mask
 from nestlap.families import Identity, Rows
 from nestlap.inference.marginals import Marginals
-from nestlap.inference.skew_normal import bend
+from nestlap.inference.shapes import bend
 from nestlap.results.prediction import Request
 from nestlap.results.solution import Solution
 
@@ -58,11 +58,11 @@ def log_predictive(eta: Marginals, rows: Rows, values: Floats) -> Floats:
             parts[point, smooth[some]] = special.logsumexp(densities + np.log(weights)[:, None], axis=0)
         for first in range(0, len(sharp), _BLOCK):
             some = sharp[first : first + _BLOCK]
-            parts[point, some] = _in_panels(eta.means[point, some], sd[some], eta.skew[some], rows.take(some), own)
+            parts[point, some] = _in_panels(eta.means[point, some], sd[some], eta.shapes[some], rows.take(some), own)
     return special.logsumexp(parts + np.log(eta.weights)[:, None], axis=0)
 
 
-def _in_panels(mean: Floats, sd: Floats, skew: Floats, rows: Rows, values: Floats) -> Floats:
+def _in_panels(mean: Floats, sd: Floats, shapes: Floats, rows: Rows, values: Floats) -> Floats:
     """The integral over η's normal score z, where the likelihood is narrow or far out.
 
     Gauss–Legendre panels crowd round the three places that can matter: the centre of p(η), the peak of
@@ -70,7 +70,7 @@ def _in_panels(mean: Floats, sd: Floats, skew: Floats, rows: Rows, values: Float
     """
 
     def at(z: Floats) -> Floats:
-        return mean + sd * bend(z, skew)
+        return mean + sd * bend(z, shapes)
 
     def height(z: Floats) -> Floats:
         return rows.log_density(at(z), values) - 0.5 * (z * z + np.log(2 * np.pi))

@@ -11,13 +11,15 @@ from scipy.sparse.linalg import LinearOperator
 from nestlap.arrays import Floats, Matrix
 from nestlap.assembly import Assembly, assemble
 from nestlap.control import Control
+from nestlap.families.protocol import Rows
 from nestlap.inference.marginals import Marginals
-from nestlap.inference.mixture import Mixture, skewness
+from nestlap.inference.mixture import Mixture
 from nestlap.inference.posterior import Posterior
+from nestlap.inference.shapes import symmetric
 from nestlap.linalg import Design
 from nestlap.model import Model
 from nestlap.results.solution import Predictor, Solution
-from nestlap.terms.protocol import Extension, no_innovation
+from nestlap.terms.protocol import Extension, Term, no_innovation
 
 Placement = Callable[[Floats], Extension]
 
@@ -65,7 +67,8 @@ class LatentSolution(Solution):
     def reported(self, values: Floats) -> dict[str, Floats]:
         """Every hyperparameter under its name and on the user's scale, from values of shape (..., D)."""
         report, first = {}, 0
-        for part in (*self.model.terms, self.model.likelihood):
+        parts: list[Term | Rows] = [*self.model.terms, self.model.likelihood]
+        for part in parts:
             report.update(part.report(values[..., first : first + len(part.parameters)]))
             first += len(part.parameters)
         return report
@@ -128,16 +131,15 @@ class Combination(Predictor):
 
     def marginals(self) -> Marginals:
         means, variances = self._over_points(self.moments)
-        return Marginals(
-            self.solution.weights, means, variances, self._skew(variances[self.solution.posterior.typical])
-        )
+        typical = self.solution.posterior.typical
+        shapes = self.mixture.shapes(self.at(typical)[0], variances[typical])
+        return Marginals(self.solution.weights, means, variances, shapes)
 
-    def _skew(self, variances: Floats) -> Floats:
-        return skewness(self.mixture.third_cumulants(self.at(self.solution.posterior.typical)[0]), variances)
-
-    def skew(self) -> Floats:
+    def shapes(self) -> Floats:
         posterior = self.solution.posterior
-        return self._skew(self.moments(posterior.typical)[1]) if posterior.skew.size else np.zeros(len(self.offset))
+        if not posterior.skew.size:
+            return symmetric(len(self.offset))
+        return self.mixture.shapes(self.at(posterior.typical)[0], self.moments(posterior.typical)[1])
 
     def gaussian_draws(self, point: int, rng: np.random.Generator, count: int) -> tuple[Floats, Floats, Floats]:
         design, extensions = self.at(point)
@@ -161,8 +163,9 @@ class Combination(Predictor):
             variance += sum(_variance_of_sum(each.root(), shares, rng) for each in extensions if each.variance.any())
             moments.append([[shares @ self.offset + combined @ posterior.means[point]], [max(variance, 0.0)]])
         means, variances = np.transpose(moments, (1, 0, 2))
-        third = self.mixture.third_cumulants_by_solving(self.at(posterior.typical)[0].transpose_times(shares)[:, None])
-        return Marginals(posterior.weights, means, variances, skewness(third, variances[posterior.typical]))
+        combination = self.at(posterior.typical)[0].transpose_times(shares)[:, None]
+        shapes = self.mixture.shapes_by_solving(combination, variances[posterior.typical])
+        return Marginals(posterior.weights, means, variances, shapes)
 
     def prior_variances(self) -> Floats:
         def variances(point: int) -> tuple[Floats]:
@@ -187,7 +190,7 @@ class Combination(Predictor):
 
 
 def _variance_of_sum(root: Matrix | LinearOperator, shares: Floats, rng: np.random.Generator) -> float:
-    """|Bᵀ shares|². An operator has no transpose, so it is applied to the identity or, if it is large, to random signs."""
+    """|Bᵀ shares|². An operator has no transpose, so it is applied to the identity or, if large, to random signs."""
     width = root.shape[1]
     if not isinstance(root, LinearOperator):
         return float(np.square(shares @ root).sum())

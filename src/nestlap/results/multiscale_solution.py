@@ -13,6 +13,7 @@ from nestlap.data.sites import Coordinates
 from nestlap.errors import ModelError, show
 from nestlap.families import FAMILIES, Rows
 from nestlap.inference.marginals import Marginals
+from nestlap.inference.shapes import symmetric
 from nestlap.linalg import Design
 from nestlap.model import Model
 from nestlap.multiscale import MultiscaleFit, fit_multiscale
@@ -119,7 +120,7 @@ class MultiscaleSolution(Solution):
 
 
 def _gaussian(mean: Floats, variance: Floats) -> Marginals:
-    return Marginals(np.ones(1), mean[None], np.maximum(variance, 0.0)[None], np.zeros(len(mean)))
+    return Marginals(np.ones(1), mean[None], np.maximum(variance, 0.0)[None], symmetric(len(mean)))
 
 
 class Surface(Predictor):
@@ -158,8 +159,8 @@ class Surface(Predictor):
     def marginals(self) -> Marginals:
         return self._marginals
 
-    def skew(self) -> Floats:
-        return np.zeros(len(self.offset))
+    def shapes(self) -> Floats:
+        return symmetric(len(self.offset))
 
     def gaussian_draws(self, point: int, rng: np.random.Generator, count: int) -> tuple[Floats, Floats, Floats]:
         deviations = np.zeros((count, len(self.offset)))

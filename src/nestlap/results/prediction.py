@@ -63,7 +63,8 @@ class Request:
         self.linear = isinstance(model.family.link, Identity)
         if self.noisy and not (self.on_response or self.linear):
             raise ModelError(
-                f"A new {model.family.name} observation has no link scale. Pass type='response' with interval='prediction'."
+                f"A new {model.family.name} observation has no link scale. "
+                "Pass type='response' with interval='prediction'."
             )
         self.solution, self.placed = solution, model.place(newdata)
         columns = None if newdata is None else as_frame(newdata).columns
@@ -132,7 +133,8 @@ def _columns(request: Request, rows: Ints, level: float) -> Floats:
 def _widened(eta: Marginals, spreads: Floats) -> Marginals:
     """With independent Gaussian noise added."""
     before, after = eta.weights @ eta.variances, eta.weights @ (eta.variances + spreads)
-    return replace(eta, variances=eta.variances + spreads, skew=eta.skew * (before / np.maximum(after, 1e-100)) ** 1.5)
+    share = (before / np.maximum(after, 1e-100))[:, None]
+    return replace(eta, variances=eta.variances + spreads, shapes=eta.shapes * share ** [1.5, 0.5])
 
 
 def predict(request: Request, level: float) -> pd.DataFrame:

@@ -30,7 +30,7 @@ def link_of_mean(eta: Marginals, rows: Rows, values: Floats, spreads: Floats | N
     It differs from η under zero inflation, for a lognormal response and after averaging over latent
     terms. For a log link that is a shift. Otherwise it is all but linear, and three nodes give its moments.
     """
-    link, zeros = rows.family.link, np.zeros(len(eta.skew))
+    link, zeros = rows.family.link, np.zeros(len(eta.shapes))
     if isinstance(link, Identity) or (spreads is None and (rows.mean(zeros, values[0]) == link.inverse(zeros)).all()):
         return eta
     means, variances = np.empty_like(eta.means), np.empty_like(eta.means)
@@ -92,9 +92,9 @@ def _noise_on_link_scale(rows: Rows, eta: Floats, values: Floats) -> Floats:
 def _quantile(
     cdf: Callable[[Floats, Ints], Floats], probability: float, guess: Floats, step: Floats, rows: Rows
 ) -> Floats:
-    """The least response whose distribution function reaches a probability: step outwards to a bracket, then close it."""
+    """The least response whose distribution function reaches a probability: find a bracket, then close it."""
     whole, (least, most) = rows.family.discrete, rows.family.support
-    # The bracket starts at the support: the distribution function is below the probability at `low`, and reaches it at `high`.
+    # The distribution function is below the probability at `low` and reaches it at `high`, which start at the support.
     low, high = np.full(len(guess), least - whole, dtype=float), np.full(len(guess), most, dtype=float)
     if rows.family.takes_trials:
         high = rows.observations.trials.astype(float)

@@ -13,7 +13,7 @@ from nestlap.control import require_whole
 from nestlap.inference.posterior import Posterior
 from nestlap.inference.surrogate import squared_distances
 from nestlap.linalg import Design
-from nestlap.results.estimates import listed_terms
+from nestlap.results.estimates import effect_labels, listed_terms
 from nestlap.results.latent_solution import Combination, LatentSolution, at_nodes
 from nestlap.results.tables import median_columns, table, tails
 
@@ -60,9 +60,9 @@ class _Stack(Combination):
         }
         super().__init__(solution, offset, [padded(model.fixed.to_user, self.ends[0], model.fixed.blocks)], placements)
 
-    def skew(self) -> Floats:
-        # A large model estimates most skews, but has its coefficients' exactly.
-        return np.r_[self.solution.coefficients().skew, super().skew()[self.ends[0] :]]
+    def shapes(self) -> Floats:
+        # A large model estimates most shapes, but has its coefficients' exactly.
+        return np.r_[self.solution.coefficients().shapes, super().shapes()[self.ends[0] :]]
 
 
 def joint_draws(solution: LatentSolution, count: int, rng: np.random.Generator, observed: bool = False) -> Draws:
@@ -78,18 +78,16 @@ def joint_draws(solution: LatentSolution, count: int, rng: np.random.Generator, 
         draws = stack.draws(points, rng)
     named, first = {}, stack.ends[0]
     for name, terms in listed.items():
-        labels = [text for i in terms for text in _spelled(effects[i].labels, model.terms[i], len(terms) > 1)]
+        labels = [text for i in terms for text in _spelled(effect_labels(solution, i))]
         named[name] = labels, draws[:, first : first + len(labels)]
         first += len(labels)
     scalars = dict(zip(model.fixed.names, draws.T, strict=False)) | solution.reported(posterior.sample_values[chosen])
     return Draws(scalars, named, draws[:, first:], points)
 
 
-def _spelled(labels: pd.Index, term: object, shared: bool) -> list[str]:
-    """A term's labels as text. Bars that share a name are told apart by their coefficients."""
+def _spelled(labels: pd.Index) -> list[str]:
+    """Labels as text."""
     parts = [labels.get_level_values(level).astype(str).tolist() for level in range(labels.nlevels)]
-    if shared and labels.names[-1] != "coefficient":
-        parts.append(term.columns * len(labels))  # type: ignore[attr-defined]
     return list(map(", ".join, zip(*parts, strict=True)))
 
 

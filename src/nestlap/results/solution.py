@@ -10,10 +10,10 @@ import pandas as pd
 from nestlap.arrays import Floats, Matrix
 from nestlap.control import Control
 from nestlap.inference.marginals import Marginals
-from nestlap.inference.skew_normal import bend
-from nestlap.workers import Workers
+from nestlap.inference.shapes import bend
 from nestlap.model import Model
 from nestlap.model.recipe import Recipe
+from nestlap.workers import Workers
 
 
 class Predictor(ABC):
@@ -24,8 +24,8 @@ class Predictor(ABC):
         """Each row's posterior."""
 
     @abstractmethod
-    def skew(self) -> Floats:
-        """Each row's skewness."""
+    def shapes(self) -> Floats:
+        """Each row's shape, as `Marginals` has it."""
 
     @abstractmethod
     def gaussian_draws(self, point: int, rng: np.random.Generator, count: int) -> tuple[Floats, Floats, Floats]:
@@ -41,12 +41,12 @@ class Predictor(ABC):
 
     def draws(self, points: np.ndarray, rng: np.random.Generator) -> Floats:
         """A joint draw at each listed point. A Gaussian copula gives every row exactly its skewed marginal."""
-        skew = self.skew()
-        draws = np.empty((len(points), len(skew)))
+        shapes = self.shapes()
+        draws = np.empty((len(points), len(shapes)))
         for point in np.unique(points):
             own = np.flatnonzero(points == point)
             mean, sd, deviations = self.gaussian_draws(int(point), rng, len(own))
-            draws[own] = mean + sd * bend(deviations / np.maximum(sd, 1e-150), skew)
+            draws[own] = mean + sd * bend(deviations / np.maximum(sd, 1e-150), shapes)
         return draws
 
 

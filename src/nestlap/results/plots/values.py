@@ -11,6 +11,7 @@ from nestlap.arrays import Floats, Ints, Matrix
 from nestlap.data import canonical
 from nestlap.errors import ModelError, show
 from nestlap.inference.marginals import Marginals
+from nestlap.inference.shapes import symmetric
 from nestlap.results.latent_solution import Combination, LatentSolution, at_nodes
 from nestlap.results.plots.canvas import evenly
 from nestlap.results.tables import tails
@@ -28,7 +29,7 @@ def marginals_of(predictor: Combination) -> Marginals:
     with predictor.solution.workers("Plotting"):
         variances, design = predictor.moments(posterior.typical)[1], predictor.at(posterior.typical)[0]
     means = np.array([predictor.offset + design @ each for each in posterior.means])
-    return Marginals(posterior.weights, means, np.tile(variances, (len(means), 1)), np.zeros(len(variances)))
+    return Marginals(posterior.weights, means, np.tile(variances, (len(means), 1)), symmetric(len(variances)))
 
 
 def band(marginals: Marginals, level: float) -> Floats:
