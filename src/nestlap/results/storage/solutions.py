@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import nestlap
 from nestlap.arrays import Floats
 from nestlap.data.transforms import OTHERS
 from nestlap.errors import ModelError, show
@@ -33,7 +33,7 @@ def save(solution: Solution, path: str | os.PathLike[str]) -> None:
     options = {name: value for name, value in recipe.functions.items() if is_storable(value)}
     priors = {name: _spelled_prior(name, prior) for name, prior in recipe.priors.items()}
     content = {
-        "version": nestlap.__version__,
+        "version": version("nestlap"),
         "recipe": replace(recipe, priors=priors, functions=options),
         "borrowed": [name for name in recipe.functions if name not in options],
         "control": solution.control,

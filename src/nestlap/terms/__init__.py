@@ -1,0 +1,1 @@
+"""The latent terms, one module or package for each, behind the protocol in `protocol`."""
