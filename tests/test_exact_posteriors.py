@@ -50,6 +50,26 @@ def test_one_way_layout_with_few_groups(sd):
     assert_marginal(fit.summary().loc["Intercept"], grids[2], logsumexp(log_joint, (0, 1)))
 
 
+def test_a_dozen_hyperparameters():
+    """Separate studies with known noise and no coefficients have independent sds, each with a posterior on a line."""
+    rng, studies, groups = np.random.default_rng(7), 12, 8
+    y = rng.normal(size=(studies, groups)) * np.hypot(np.resize([0.0, 1.0, 3.0], studies), 1)[:, None]
+    data = pd.DataFrame({"y": y.ravel()})
+    for study in range(studies):
+        data[f"g{study}"] = np.tile(range(groups), studies)
+        data[f"in{study}"] = np.repeat(np.arange(studies) == study, groups).astype(float)
+    formula = "y ~ 0 + " + " + ".join(f"(0 + in{study} | g{study})" for study in range(studies))
+    names = [f"g{study}.sd[in{study}]" for study in range(studies)]
+    fit = nl.fit(formula, data, priors={"gaussian.sd": 1.0} | dict.fromkeys(names, stats.expon(scale=2)))
+
+    grid = (np.arange(3000) + 0.5) / 100
+    log_joints = stats.norm.logpdf(y[..., None], 0, np.hypot(grid, 1)).sum(axis=1) + stats.expon.logpdf(grid, scale=2)
+    assert fit.converged
+    assert fit.logLik() == pytest.approx((logsumexp(log_joints, axis=1) + np.log(0.01)).sum(), abs=0.15)
+    for name, log_joint in zip(names, log_joints, strict=True):
+        assert_marginal(fit.hyper().loc[name], grid, log_joint, hyperparameter=True)
+
+
 @pytest.fixture(scope="module")
 def binary_panel():
     """A few binary visits a subject, where Laplace's method fails, with the exact posterior on a grid."""
@@ -109,6 +129,12 @@ def test_a_level_of_zeros_is_one_sided(jitter):
     assert fit.predict(new, type="response")["mean"].item() == pytest.approx(mean_count, rel=0.4)
     draws = fit.predict_draws(new, 20_000, seed=0)[:, 0]
     np.testing.assert_allclose(np.quantile(draws, [0.025, 0.975]), fit.predict(new).iloc[0, 2:], rtol=0.03)
+
+
+def test_one_huge_count_among_small_ones():
+    y = np.r_[10_000, np.tile([1, 2, 3], 20)[1:]]
+    fit = nl.fit("y ~ 0 + arm", {"y": y, "arm": np.repeat(["a", "b"], 30)}, family="poisson")
+    np.testing.assert_allclose(fit.coef(), np.log(y.reshape(2, 30).mean(axis=1)), atol=0.02)
 
 
 def test_a_level_with_one_event_has_its_limits():

@@ -8,7 +8,7 @@ import numpy as np
 
 from nestlap.arrays import Floats, Ints
 from nestlap.inference.approximation import Approximation, Unsettled
-from nestlap.inference.integration import Integral, gaussian_frame, integrate, star
+from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, star
 from nestlap.inference.laplace import average_information, laplace
 from nestlap.inference.methods import LAPLACE, PROPAGATION, Method, carrying, discrepancy, with_corrections
 from nestlap.inference.posterior import Component, Posterior
@@ -123,8 +123,9 @@ class Bayes:
         reason = f"Laplace was off by {laplaces}; {finest.description} {why}."
         return finest, self._objective(finest), _light(best), reason
 
-    def _evaluate(self, method: Method) -> Callable:
-        return partial(self.workers.map, work=self.problem.work + method.extra_work)
+    def _explorer(self, method: Method, objective: Objective) -> Explorer:
+        spread = partial(self.workers.map, work=self.problem.work + method.extra_work)
+        return Explorer(objective, method.noise, self.problem.work, spread)
 
     def _integrated(
         self, method: Method, objective: Objective, start: Point, reason: str, tolerance: float
@@ -132,17 +133,8 @@ class Bayes:
         converged = self.converged
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
-            integral = integrate(
-                objective,
-                self._evaluate(method),
-                mode,
-                curvature,
-                self.chart.closed,
-                method.noise,
-                tolerance,
-                self.problem.work,
-            )
-            converged = found and (converged or method is not LAPLACE)
+            integral = integrate(self._explorer(method, objective), mode, curvature, self.chart.closed, tolerance)
+            converged = found and integral.converged and (converged or method is not LAPLACE)
         else:
             integral = _single(start, np.zeros((1, 0)), start.height)
         return self._summarised(integral, method.backend, reason, converged)
@@ -151,7 +143,7 @@ class Bayes:
         mode, curvature, converged = maximise(objective, start, self.curvature, 1e-6, 1e-6)
         draws, log_evidence = np.zeros((1, 0)), mode.height
         if len(mode.z):
-            curvature = star(objective, self._evaluate(LAPLACE), mode, curvature, 0.1)[1]
+            curvature = star(self._explorer(LAPLACE, objective), mode, curvature, 0.1)[1]
             draws = gaussian_frame(mode.z, curvature).sample(4096)
             log_evidence += 0.5 * (len(mode.z) * np.log(2 * np.pi) - np.linalg.slogdet(curvature)[1])
         gaussian = replace(mode, state=mode.state._replace(mean=mode.state.centre, skew=np.zeros(0)))

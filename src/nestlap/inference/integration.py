@@ -4,17 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
-from nestlap.arrays import Floats, Ints, Mask
+from nestlap.arrays import Floats, Mask
 from nestlap.inference.approximation import Unsettled
+from nestlap.inference.copula import Copula
 from nestlap.inference.search import Objective, Point, attempt, positive_definite
+from nestlap.inference.sobol import normal_points
 from nestlap.inference.surrogate import Frame, Surrogate, squared_distances
+from nestlap.inference.thinning import thinned, tilted
 from nestlap.inference.warp import Warp
 
-Evaluate = Callable[[Callable[[Floats], Point | None], Floats], list[Point | None]]  # maps a task over rows of z
-
 _DEAR = 1e6  # operations in one evaluation
+_MOST_KRIGED = 8  # hyperparameters; beyond them a copula is as accurate, and far cheaper
 _MOST_OBSERVATIONS = 1600  # heights and slopes in the surrogate, whose cost grows with their cube
+_MOST_BATCHES, _LEAST_EFFECTIVE = 8, 8  # of a copula's design, and the effective size that its points must reach
 
 
 class Integral(NamedTuple):
@@ -26,22 +30,29 @@ class Integral(NamedTuple):
     sample: Floats
     sample_weights: Floats
     log_integral: float
+    converged: bool = True
 
 
-def _visit(
-    objective: Objective, evaluate: Evaluate, known: Sequence[Point], frame: Frame, wanted: Floats
-) -> list[Point]:
-    """The objective at rows of z, each started from the nearest known point, and moved towards it if it fails."""
-    standard = frame.standard(np.array([point.z for point in known]))
+class Explorer(NamedTuple):
+    """A log posterior, the error in it, the arithmetic that one point takes, and a map of a task over rows of z."""
 
-    def task(z: Floats) -> Point | None:
-        near = known[int(squared_distances(frame.standard(z[None]), standard).argmin())]
-        return attempt(objective, z, near) or attempt(objective, 0.5 * (z + near.z), near)
+    objective: Objective
+    noise: float
+    work: float
+    map: Callable[[Callable[[Floats], Point | None], Floats], list[Point | None]]
 
-    found = [point for point in evaluate(task, wanted) if point is not None]
-    if 2 * len(found) <= len(wanted):
-        raise Unsettled
-    return found
+    def visit(self, known: Sequence[Point], frame: Frame, wanted: Floats) -> list[Point]:
+        """The objective at rows of z, each started from the nearest known point, and moved towards it if it fails."""
+        standard = frame.standard(np.array([point.z for point in known]))
+
+        def task(z: Floats) -> Point | None:
+            near = known[int(squared_distances(frame.standard(z[None]), standard).argmin())]
+            return attempt(self.objective, z, near) or attempt(self.objective, 0.5 * (z + near.z), near)
+
+        found = [point for point in self.map(task, wanted) if point is not None]
+        if 2 * len(found) <= len(wanted):
+            raise Unsettled
+        return found
 
 
 def _arrays(points: Sequence[Point]) -> tuple[Floats, Floats, Floats]:
@@ -53,77 +64,28 @@ def gaussian_frame(z: Floats, curvature: Floats) -> Frame:
     return Frame(z, np.linalg.cholesky(np.linalg.inv(curvature)))
 
 
-def star(
-    objective: Objective, evaluate: Evaluate, mode: Point, curvature: Floats, radius: float
-) -> tuple[list[Point], Floats]:
+def star(explorer: Explorer, mode: Point, curvature: Floats, radius: float) -> tuple[list[Point], Floats]:
     """The mode and a point each way along every axis, with the curvature that their gradients show."""
     frame = gaussian_frame(mode.z, curvature)
     steps = radius * np.vstack([frame.root.T, -frame.root.T])
-    points = [mode, *_visit(objective, evaluate, [mode], frame, mode.z + steps)]
+    points = [mode, *explorer.visit([mode], frame, mode.z + steps)]
     z, _, gradients = _arrays(points)
     secant = np.linalg.lstsq(frame.standard(z), (mode.gradient - gradients) @ frame.root, rcond=None)[0]
     inverse = np.linalg.inv(frame.root)
     return points, inverse.T @ positive_definite(secant, 0.05) @ inverse
 
 
-def _low_moments(w: Floats) -> Floats:
-    """The first two moments of each row, and with less say the third and fourth."""
-    row, column = np.triu_indices(w.shape[1])
-    return np.hstack([w, w[:, row] * w[:, column], 0.05 * w * w * w, 0.01 * (w * w) ** 2])
+def integrate(explorer: Explorer, mode: Point, curvature: Floats, closed: Mask, tolerance: float) -> Integral:
+    """Explore a log posterior from near its mode. The clock plays no part, so a fit repeats exactly."""
+    explore = _by_kriging if len(mode.z) <= _MOST_KRIGED else _by_copula
+    return explore(explorer, mode, curvature, Warp(closed, mode.z), tolerance)
 
 
-def _tilted(shares: Floats, misses: Floats) -> Floats:
-    """The weights nearest to the shares, in relative entropy, under which the misses all but average zero."""
-    tilt, ridge = np.zeros(misses.shape[1]), 0.003
-    for _ in range(30):  # Newton's method on the dual
-        exponents = misses @ tilt
-        weights = shares * np.exp(exponents - exponents.max())
-        weights /= weights.sum()
-        centred = misses - weights @ misses
-        step = np.linalg.solve(
-            (centred.T * weights) @ centred + ridge * np.eye(len(tilt)), weights @ misses + ridge * tilt
-        )
-        change = np.abs(centred @ step).max()
-        if change < 1e-3:
-            break
-        tilt -= step / max(1.0, change / 2)
-    return weights
-
-
-def _thinned(w: Floats, draws: Floats, masses: Floats, most: int) -> tuple[Ints, Floats]:
-    """At most so many of the points, weighted by the sample around each and then to match its moments."""
-    misses, kept = _low_moments(w) - masses @ _low_moments(draws), np.arange(len(w))
-    shares = np.bincount(squared_distances(draws, w).argmin(axis=1), masses, len(w)) + 1e-12
-    reach = 1 + (w * w).sum(axis=1)  # a point far out carries more of the variance
-    while True:
-        shares = _tilted(shares, misses[kept])
-        count = min(max(most, 3 * len(kept) // 4), int(np.sum(shares * reach[kept] > 1e-3)))
-        if count == len(kept):
-            return kept, shares
-        chosen = np.sort(np.argsort(-shares * reach[kept])[:count])
-        shares = np.bincount(squared_distances(w[kept], w[kept[chosen]]).argmin(axis=1), shares, count) + 1e-12
-        kept = kept[chosen]
-
-
-def integrate(
-    objective: Objective,
-    evaluate: Evaluate,
-    mode: Point,
-    curvature: Floats,
-    closed: Mask,
-    noise: float,
-    tolerance: float,
-    work: float,
-) -> Integral:
-    """Explore a log posterior from near its mode.
-
-    The design starts as a star. Batches are then added where the surrogate may be missing most mass,
-    until that is less than `tolerance` of the whole. The clock plays no part, so a fit repeats exactly.
-    """
-    dimension = len(mode.z)
-    points, curvature = star(objective, evaluate, mode, curvature, max(np.sqrt(3), 1.1 * np.sqrt(dimension)))
+def _by_kriging(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, tolerance: float) -> Integral:
+    """Start from a star, and add batches where the surrogate may be missing most mass, until that is `tolerance`."""
+    dimension, noise = len(mode.z), explorer.noise
+    points, curvature = star(explorer, mode, curvature, max(np.sqrt(3), 1.1 * np.sqrt(dimension)))
     frame = gaussian_frame(mode.z + np.linalg.solve(curvature, mode.gradient), curvature)
-    warp = Warp(closed, mode.z)
     warped = Frame.fitted(warp(frame.sample(256)).u, np.full(256, 1 / 256))
     surrogate = Surrogate(warp, warped, *_arrays(points), noise)
     most = min(12 + 30 * dimension, _MOST_OBSERVATIONS // (dimension + 1))
@@ -137,16 +99,37 @@ def integrate(
             break
         wanted, missing = surrogate.least_known(batch, suspicion / len(points))
         # Where points are dear, a last batch that changed little outweighs some of the surrogate's cautious doubt.
-        if missing < tolerance * (4 if work > _DEAR and change < 0.4 * tolerance else 1):
+        if missing < tolerance * (4 if explorer.work > _DEAR and change < 0.4 * tolerance else 1):
             break
-        points += _visit(objective, evaluate, points, frame, wanted)
+        points += explorer.visit(points, frame, wanted)
         sample = Surrogate(warp, surrogate.frame, *_arrays(points), noise).sample(1024)
         change = 0.5 * np.abs(sample.weights - surrogate.sample(1024).weights).sum()
     sample = surrogate.sample(2048 if dimension == 1 else 8192)
     warped = Frame.fitted(sample.u, sample.weights)
     standard = warped.standard(warp(_arrays(points)[0]).u)
     # Every prediction pays for each point that is kept, and a large model's nodes hardly depend on which.
-    most_kept = int(min(48, 2e8 / work))
-    kept, weights = _thinned(standard, warped.standard(sample.u), sample.weights, max(most_kept, 2 * dimension + 1))
+    most_kept = int(min(48, 2e8 / explorer.work))
+    kept, weights = thinned(standard, warped.standard(sample.u), sample.weights, max(most_kept, 2 * dimension + 1))
     typical = int((standard[kept] ** 2).sum(axis=1).argmin())
     return Integral([points[i] for i in kept], weights, typical, sample.z, sample.weights, sample.log_integral)
+
+
+def _by_copula(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, tolerance: float) -> Integral:
+    """Draw each batch from a copula fitted to the gradients so far. The batches together are an importance sample."""
+    dimension, marks = len(mode.z), np.array([[-2.0], [0.0], [2.0]])
+    frame = gaussian_frame(mode.z + np.linalg.solve(curvature, mode.gradient), curvature)
+    copulas = [Copula.gaussian(frame.centre, frame.root @ frame.root.T)]
+    pairs, points = dimension + (8 if explorer.work > _DEAR else 24), list[Point]()
+    for normal in np.split(normal_points(2048, dimension)[: _MOST_BATCHES * pairs], _MOST_BATCHES):
+        points += (batch := explorer.visit([mode, *points], frame, copulas[-1].sample(np.vstack([normal, -normal]))))
+        z, heights, gradients = _arrays(points)
+        ratios = heights - special.logsumexp([each.log_density(z) for each in copulas], axis=0) - np.log(2 * pairs)
+        tempered = np.exp(0.5 * np.minimum(ratios - np.quantile(ratios, 0.8), 0.0))
+        copulas.append(copulas[-1].refitted(warp, z, gradients, tempered))
+        if np.abs(copulas[-2].scores(copulas[-1].at(marks))[0] - marks).max() < 5 * tolerance:
+            break
+    scores = copulas[-1].scores(z[-len(batch) :])[0]
+    weights = tilted(tempered[-len(batch) :] + 1e-12, np.hstack([scores, 0.5 * (scores**2 - 1)]))
+    sample, typical = copulas[-1].sample(normal_points(4096, dimension)), int((scores**2).sum(axis=1).argmin())
+    found = np.square(special.softmax(ratios)).sum() < 1 / _LEAST_EFFECTIVE
+    return Integral(batch, weights, typical, sample, np.full(4096, 1 / 4096), special.logsumexp(ratios), bool(found))

@@ -49,11 +49,10 @@ def _climb(prior: Prior, here: _Iterate, step: Floats, tilt: Floats) -> _Iterate
 
 
 def _newton(
-    prior: Prior, start: Floats, tilt: Floats, stale: Covariance | None, tolerance: float
+    prior: Prior, here: _Iterate, tilt: Floats, stale: Covariance | None, tolerance: float
 ) -> tuple[_Iterate, Floats, Covariance, Floats]:
     """The last iterate, W and the covariance there, and the small step that is left."""
-    problem = prior.problem
-    here, gain = _iterate(prior, start, tilt), np.inf
+    problem, gain = prior.problem, np.inf
     # An old factor serves while it shrinks the gain quickly, and for longer where a new one is dear.
     worthwhile = 0.3 if problem.structure.flops > 0.7 * problem.work else 0.01
     for _ in range(_MOST_STEPS):
@@ -87,9 +86,13 @@ def _mode(
         x, curvature, covariance = _least_squares(prior, problem.offset)
         here = _iterate(prior, x, tilt)
         return here, curvature, covariance, covariance.solve(here.gradient)  # refines a badly conditioned solve
-    if start is None:
-        start, _, stale = _least_squares(prior, problem.likelihood.start())
-    return _newton(prior, start, tilt, stale, tolerance)
+    if start is not None:
+        return _newton(prior, _iterate(prior, start, tilt), tilt, stale, tolerance)
+    start, _, stale = _least_squares(prior, problem.likelihood.start())
+    here, centre = _iterate(prior, start, tilt), _iterate(prior, np.zeros(problem.size), tilt)
+    if not here.height > centre.height:  # an outlier has thrown the first step
+        return _newton(prior, centre, tilt, None, tolerance)
+    return _newton(prior, here, tilt, stale, tolerance)
 
 
 def laplace(

@@ -23,15 +23,20 @@ def symmetric(count: int) -> Floats:
     return np.zeros((count, 2))
 
 
+def normal_scores(mass: Floats) -> Floats:
+    """Φ⁻¹ of the distribution function between each two of some masses, accurate in both tails."""
+    below, above = np.cumsum(mass)[:-1], np.cumsum(mass[::-1])[-2::-1]
+    return np.where(below < above, 1, -1) * special.ndtri(np.clip(np.minimum(below, above), 1e-300, 0.5))
+
+
 def _tabulated(edges: Floats, density: Floats) -> tuple[float, Floats]:
     """The skewness of a density, given between the edges of a grid, and its standardised values at `_SCORES`."""
     middle, mass = 0.5 * (edges[1:] + edges[:-1]), density * np.diff(edges)
     mass /= mass.sum()
     mean = mass @ middle
     sd = np.sqrt(mass @ (middle - mean) ** 2)
-    below, above = np.cumsum(mass)[:-1], np.cumsum(mass[::-1])[-2::-1]
-    found = np.where(below < above, 1, -1) * special.ndtri(np.clip(np.minimum(below, above), 1e-300, 0.5))
-    return float(mass @ (middle - mean) ** 3 / sd**3), np.interp(_SCORES, found, (edges[1:-1] - mean) / sd)
+    values = np.interp(_SCORES, normal_scores(mass), (edges[1:-1] - mean) / sd)
+    return float(mass @ (middle - mean) ** 3 / sd**3), values
 
 
 def _cut_gaussian(edge: float, cut: float) -> tuple[float, Floats]:
