@@ -41,7 +41,7 @@ main = "cases ~ offset(log(people)) + bym2(district, W) + rw1(year)"
 steady = nl.fit(main, counts, family="poisson")
 fit = nl.fit(main + " + icar(district, W):rw1(year)", counts, family="poisson")
 
-print(fit)
+print(fit, end="\n\n")
 print(nl.compare_models(steady=steady, changing=fit).round(1))
 
 # %% [markdown]

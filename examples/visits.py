@@ -44,7 +44,7 @@ for finding in lasting.check().itertuples():
 
 # %%
 fit = nl.fit("symptoms ~ treated + (1 | id) + ou(day, group_var=id)", visits, family="binomial")
-print(fit)
+print(fit, end="\n\n")
 print(nl.compare_models(lasting=lasting, spells=fit).round(1))
 
 # %% [markdown]

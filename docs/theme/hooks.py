@@ -60,6 +60,8 @@ def on_page_markdown(markdown, page, config, files):
         plt.close("all")
         return "\n".join(parts)
 
+    # GitHub needs a bar in a table's code escaped, and MkDocs would print the backslash.
+    markdown = re.sub(r"`[^`\n]+`", lambda code: code[0].replace("\\|", "|"), markdown)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), warnings.catch_warnings():
         warnings.simplefilter("error", ModelWarning)
         return BLOCK.sub(with_output, markdown)
