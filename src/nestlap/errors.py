@@ -1,13 +1,19 @@
 """The error and the warning that users see, and the wording that their messages share."""
 
 import difflib
+import inspect
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from itertools import islice
 from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _PACKAGE = str(Path(__file__).parent)
 _HELD: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
@@ -15,6 +21,18 @@ _HELD: ContextVar[list[str] | None] = ContextVar("held_warnings", default=None)
 
 class ModelError(ValueError):
     """Input that cannot be fitted. The message names the cause and the remedy."""
+
+
+class RowsError(ModelError):
+    """A fault that lies in some rows alone, which the mask `rows` marks."""
+
+    def __init__(self, message: str, rows: Any = None) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
+class OptionError(ModelError, TypeError):
+    """A keyword that a function does not take."""
 
 
 class ModelWarning(UserWarning):
@@ -56,3 +74,17 @@ def unknown(what: str, given: object, valid: Iterable[str]) -> ModelError:
     nearest = difflib.get_close_matches(str(given), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return ModelError(f"Unknown {what} {given!r}.{hint} Choose from: {show(names, 40) or 'none'}.")
+
+
+def lists_its_options(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make a function answer a misspelled keyword with the valid ones."""
+    valid = [name for name in inspect.signature(function).parameters if name != "self"]
+
+    @wraps(function)
+    def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        for keyword in kwargs:
+            if keyword not in valid:
+                raise OptionError(*unknown("option", keyword, valid).args)
+        return function(*args, **kwargs)
+
+    return checked

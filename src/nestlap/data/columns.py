@@ -1,6 +1,7 @@
 """One column of any dtype, as plain numbers or labels."""
 
 import re
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ _NUMBER_OBJECTS = {"integer": "Int64", "floating": float, "mixed-integer-float":
 _DRESSED_NUMBER = re.compile(r"[<>]?\s?[-+−]?[$€£]?\s?[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s?[%$€£]?")
 _MISSING_WORD = re.compile(r"n[./]?[ad]\.?|nan|null|missing|[-–—.?*]+|#.+", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?")
+_MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d+\s?[^\d\s]{1,6}|\d{1,4}([-/.])\d\d?\1\d{1,4}([ T]\d.*)?")  # or a date
+_BLANKS = ("", "nan", "<NA>", "NaT")  # the last three are what .astype(str) makes of a missing value
 _FEW_LEVELS = 20
 
 
@@ -29,7 +32,7 @@ def tidy(column: pd.Series) -> pd.Series:
     """
     dtype: Any = column.dtype
     if isinstance(dtype, np.dtype) and dtype.kind not in "OS":
-        return column
+        return column if dtype.isnative else column.astype(dtype.newbyteorder("="))
     if isinstance(dtype, pd.SparseDtype):
         return tidy(_like(column, np.asarray(column)))
     if dtype.kind == "f":
@@ -77,7 +80,7 @@ def numeric(column: pd.Series) -> Floats:
     column = tidy(column)
     if column.dtype.kind in "fiub":
         return column.to_numpy(dtype=float, na_value=np.nan)
-    if column.dtype.kind in "mMc":
+    if column.dtype.kind in "mMc" or isinstance(column.dtype, pd.PeriodDtype):
         raise ModelError(
             f"{column.name!r} must be real numbers, but its type is {column.dtype}. Convert dates and durations "
             "to numbers, as with (t - t.min()).dt.days, or use them in a temporal term."
@@ -97,7 +100,7 @@ def holds_numbers(column: pd.Series, *, alone: bool) -> bool:
     codes, labels, numbers = _read(column)
     read = ~np.isnan(numbers)
     if read.all():
-        if not alone or (numbers != np.round(numbers)).any():
+        if not alone or (numbers != np.round(numbers)).any() or infer_dtype(column) != "string":
             return True
         if labels.str.match(r"0\d").any():
             return False
@@ -108,6 +111,11 @@ def holds_numbers(column: pd.Series, *, alone: bool) -> bool:
             "pandas.to_numeric for a slope."
         )
         return many
+    if len(labels) > _FEW_LEVELS and labels.map(_MEASUREMENT.fullmatch).notna()[codes].mean() > 0.6:
+        raise ModelError(
+            f"{column.name!r} holds dates, or numbers with units, as text: {show(labels, 3)}. That would be a factor "
+            f"of {len(labels)} levels. Convert it to numbers, or if it is a factor, write C({column.name})."
+        )
     dressed = read | np.array([bool(_DRESSED_NUMBER.fullmatch(label)) for label in labels])
     share = dressed[codes].mean()
     only_gaps = dressed.any() and all(_MISSING_WORD.fullmatch(label) for label in labels[~dressed])
@@ -116,12 +124,26 @@ def holds_numbers(column: pd.Series, *, alone: bool) -> bool:
     return False
 
 
+def require_comparable(column: pd.Series, label: str) -> None:
+    """Refuse the comparison of a column with a label that only a slip keeps from matching."""
+    if column.dtype.kind in "fiub":
+        raise ModelError(f"{column.name!r} holds {column.dtype}, and never equals the text {label!r}. Unquote it.")
+    held = [value for value in column.unique().tolist() if isinstance(value, str)]
+    if label not in held and (twins := [value for value in held if folded(value) == folded(label)]):
+        raise ModelError(f"{column.name!r} never equals {label!r}, but holds {show(twins)}. Spell them alike.")
+
+
+def folded(label: object) -> str:
+    """A label without what people vary by accident: case, spaces, the encoding of accents and leading zeros."""
+    return "".join(unicodedata.normalize("NFKC", str(label)).split()).casefold().lstrip("0")
+
+
 def warn_of_case(column: pd.Series) -> None:
     """Warn of text labels that differ only in case, which may be slips, or may be genotypes."""
     labels = pd.Index(column.dropna().unique()).astype(str).str.strip().unique()
-    folded = labels.str.lower()
-    if not folded.is_unique:
-        twins = sorted(labels[folded.duplicated(keep=False)], key=str.lower)
+    lower = labels.str.lower()
+    if not lower.is_unique:
+        twins = sorted(labels[lower.duplicated(keep=False)], key=str.lower)
         warn(
             f"Labels of {column.name!r} differ only in case ({show(twins, 6)}), and are kept apart. Merge them with "
             ".str.lower(), or confirm that they differ with .astype('category')."
@@ -135,7 +157,7 @@ def _like(column: pd.Series, values: Any) -> pd.Series:
 def _blanks(labels: pd.Index) -> list[str]:
     if labels.dtype.kind != "O":
         return []
-    return [label for label in labels.tolist() if isinstance(label, str) and not label.strip()]
+    return [label for label in labels.tolist() if isinstance(label, str) and label.strip() in _BLANKS]
 
 
 def _read(column: pd.Series) -> tuple[Any, pd.Index, Floats]:

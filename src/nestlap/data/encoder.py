@@ -101,9 +101,13 @@ class Encoder:
 
     def _multiply(self, read: Mapping[Variable, Any], rows: int) -> ModelMatrix:
         blocks: list[Matrix] = []
+        dense = 0
         for term in self._products:
             factors = [(self._factors[variable], read[variable], reduced) for variable, reduced in term]
             dummies = prod(len(factor.names(reduced)) for factor, _, reduced in factors if isinstance(factor, Factor))
+            if dummies < _SPARSE_FROM:
+                dense += prod(len(factor.names(reduced)) for factor, _, reduced in factors)
+                limits.require_memory(32.0 * rows * dense, "The model matrix", "Use fewer coefficients or rows.")
             parts = [factor.columns(values, reduced, dummies >= _SPARSE_FROM) for factor, values, reduced in factors]
             blocks.append(reduce(row_products, parts) if parts else np.ones((rows, 1)))
         return ModelMatrix.join(blocks, rows)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nestlap.data.columns import holds_numbers, is_text, numeric, stripped, tidy
+from nestlap.data.columns import holds_numbers, is_text, numeric, require_comparable, stripped, tidy
 from nestlap.data.frames import absent, column_of
-from nestlap.data.grammar import unreadable
+from nestlap.data.grammar import require_brief, unreadable
 from nestlap.data.transforms import KNOWN, OTHERS
 from nestlap.errors import ModelError, unknown
 
@@ -22,13 +22,25 @@ _PLAIN_NODES = (
     *(ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.Load, ast.Compare, ast.cmpop, ast.UnaryOp, ast.unaryop),
     *(ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow, ast.BitAnd, ast.BitOr),
 )
+# Python's keywords that have no use in a formula, and so can only be columns.
+_RESERVED = re.compile(
+    _STRING_OR_BACKTICKS.pattern
+    + r"|(?<![\w.])(yield|class|from|return|pass|break|global|import|raise|try|with|as|del|def|lambda(?![\w\s,]*:))"
+    + r"(?![\w.])"
+)
 _LABEL_TAKERS = ("C", "isin", "np.isin")
+
+
+def with_keywords_quoted(code: str) -> str:
+    """Python code with backticks around the columns, such as `yield`, whose names Python reserves."""
+    return _RESERVED.sub(lambda found: f"`{found[3]}`" if found[3] else found[0], code)
 
 
 class Code:
     """Python code in which backticks quote the names of columns."""
 
     def __init__(self, text: str) -> None:
+        require_brief(text)
         self._quoted: dict[str, str] = {}
         try:
             self.tree = ast.parse(_STRING_OR_BACKTICKS.sub(self._stand_in, text).strip(), mode="eval").body
@@ -94,7 +106,7 @@ class Expression:
             self._source = ast.unparse(binder.visit(binder.code.tree))
         except RecursionError as error:
             raise unreadable(text, error) from error
-        self._reads, self._calls = binder.reads, binder.calls
+        self._reads, self._calls, self._compared = binder.reads, binder.calls, binder.compared
         self.columns = tuple(dict.fromkeys(name for name, _ in self._reads.values()))
         self.functions, self.plain = binder.functions, binder.plain
         self._alone = self._source in self._reads
@@ -114,7 +126,7 @@ class Expression:
             values[key] = partial(value, _state=self._states[key]) if stateful else value
         try:
             with np.errstate(all="ignore"):
-                return eval(_compiled(self._source), {"_power": np.float_power, "_count": _count, **values})
+                return eval(_compiled(self._source), {**_ARITHMETIC, **values})
         except Exception as error:  # the user's own code may raise anything
             raise ModelError(f"Cannot evaluate {self.text}: {str(error).rstrip('.')}.") from error
 
@@ -122,6 +134,8 @@ class Expression:
         name, as_labels = self._reads[key]
         column = tidy(column_of(frame, name))
         if key not in self._as_numbers:
+            if key in self._compared:
+                require_comparable(stripped(column), self._compared[key])
             text = is_text(column) and not as_labels
             self._as_numbers[key] = holds_numbers(column, alone=self._alone) if text else column.dtype.kind in "fiub"
         if column.dtype.kind in "fiu":  # narrow types would overflow in arithmetic
@@ -139,6 +153,7 @@ class _Binder(ast.NodeTransformer):
         self.code, self.frame, self.scope = code, frame, scope
         self.reads: dict[str, tuple[str, bool]] = {}
         self.calls: dict[str, str] = {}
+        self.compared: dict[str, str] = {}
         self.functions: dict[str, Any] = {}
         self.plain = True
         self.in_option = self.as_labels = False
@@ -191,19 +206,32 @@ class _Binder(ast.NodeTransformer):
             raise ModelError(f"Write C(...) in place of {name}(...).")
         else:
             raise unknown("function", name, [known for known in KNOWN if "." not in known][::-1])
+        before = len(self.reads)
         arguments = [
             self.within(argument, option=bool(i or method), labels=name in _LABEL_TAKERS)
             for i, argument in enumerate(node.args)
         ]
+        self.plain &= name not in _LABEL_TAKERS[1:] or len(self.reads) <= before + 1  # isin(a, b) reads all of b
         self.plain &= all(word.arg and not word.arg.startswith("_") for word in node.keywords)
         keywords = [ast.keyword(word.arg, self.within(word.value, option=True)) for word in node.keywords]
         return ast.Call(function, arguments, keywords)
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         parts = [node.left, *node.comparators]
-        labels = any(isinstance(part, ast.Constant) and isinstance(part.value, str) for part in parts)
-        left, *others = (self.within(part, labels=labels) for part in parts)
-        return ast.Compare(left, node.ops, others)
+        labels = [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+        parts = [self.within(part, labels=bool(labels)) for part in parts]
+        self.compared |= {part.id: label for part in parts for label in labels if isinstance(part, ast.Name)}
+        return ast.Compare(parts[0], node.ops, parts[1:])
+
+    def visit_List(self, node: ast.List | ast.Tuple) -> ast.AST:
+        # A list of columns or of matrices could be broadcast to any size.
+        before = len(self.reads)
+        self.generic_visit(node)
+        inner = [each for part in node.elts if isinstance(part, ast.List | ast.Tuple) for each in part.elts]
+        self.plain &= len(self.reads) == before and not any(isinstance(each, ast.List | ast.Tuple) for each in inner)
+        return node
+
+    visit_Tuple = visit_List
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         if isinstance(node.op, ast.BitXor):
@@ -214,6 +242,8 @@ class _Binder(ast.NodeTransformer):
             return ast.Call(ast.Name("_power"), [left, right], [])
         if isinstance(node.op, ast.Add | ast.Sub):
             right = ast.Call(ast.Name("_count"), [right], [])
+        if isinstance(node.op, ast.Mult | ast.Mod):  # on text or a list, these could fill the memory
+            left, right = (ast.Call(ast.Name("_number"), [side], []) for side in (left, right))
         return ast.BinOp(left, node.op, right)
 
     def column(self, name: str) -> str | None:
@@ -266,6 +296,15 @@ def _is_literal(value: Any) -> bool:
 def _count(value: Any) -> Any:
     """Booleans as integers, so that True + True is 2."""
     return value.astype(np.int64) if getattr(value, "dtype", None) == np.bool_ else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, str | bytes | list | tuple) or getattr(value, "dtype", np.dtype(float)).kind in "OSU":
+        raise TypeError("* and % take numbers, not text or lists")
+    return value
+
+
+_ARITHMETIC = {"_power": np.float_power, "_count": _count, "_number": _number}
 
 
 @lru_cache(maxsize=256)

@@ -15,7 +15,7 @@ from nestlap.data.columns import is_text, numeric, tidy
 from nestlap.data.expressions import Expression
 from nestlap.data.levels import distinct, match
 from nestlap.data.transforms import Categories
-from nestlap.errors import ModelError, show
+from nestlap.errors import ModelError, RowsError, show
 
 TOO_MANY_COEFFICIENTS = "Make a factor with many levels a grouped term, as in (1 | g)."
 
@@ -100,9 +100,10 @@ class Factor:
         labels = self._labels(value, frame)
         codes = match(labels, self._levels)
         if (unseen := codes >= len(self._levels)).any():
-            raise ModelError(
+            raise RowsError(
                 f"{self.name} has no coefficient for {show(labels[unseen].unique())}: its levels in the fitted rows "
-                f"are {show(self._levels, 10)}. Leave those rows out, or use a grouped term, which takes new levels."
+                f"are {show(self._levels, 10)}. Leave those rows out, or use a grouped term, which takes new levels.",
+                unseen,
             )
         return codes
 
@@ -143,10 +144,11 @@ def finite(column: pd.Series, name: str, frame: pd.DataFrame) -> Floats:
     values = numeric(column)
     if not np.isfinite(values).all():
         bad = ~np.isfinite(values)
-        raise ModelError(
+        raise RowsError(
             f"{name} is not finite ({show(np.unique(values[bad]))}) in {bad.sum()} of the rows: "
             f"{show(frame.index[bad])}. Look for inf, a division by zero, or the log or root of zero or less; "
-            "correct those values or make them missing."
+            "correct those values or make them missing.",
+            bad,
         )
     return values
 

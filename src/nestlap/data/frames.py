@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from nestlap import limits
-from nestlap.data.columns import tidy
+from nestlap.data.columns import folded, tidy
 from nestlap.errors import ModelError, show, unknown
 
 _SEPARATORS = {";": "sep=';' (and decimal=',' for decimal commas)", "\t": r"sep='\t'", ",": "sep=','", "|": "sep='|'"}
@@ -33,6 +33,8 @@ def as_frame(data: Any) -> pd.DataFrame:
             frame = pd.DataFrame(dict(data) if isinstance(data, Mapping) else data)
         except ValueError as error:
             raise ModelError(f"The data must hold one array for each column, all of one length: {error}.") from error
+    elif hasattr(data, "get_columns"):
+        frame = pd.DataFrame({column.name: _from_polars(column) for column in data.get_columns()}, copy=False)
     elif hasattr(data, "to_pandas") and hasattr(data, "schema"):
         frame = data.to_pandas()
         # The conversion lists unordered categories as they first appear, which would depend on the order of rows.
@@ -48,6 +50,21 @@ def as_frame(data: Any) -> pd.DataFrame:
         raise ModelError("The data have several rows of column names. Give each column one name.")
     limits.require_at_most(len(frame), limits.ROWS, "rows", "Merge identical rows with weights= or trials=.")
     return frame if all(isinstance(name, str) for name in frame.columns.tolist()) else frame.rename(columns=str)
+
+
+def _from_polars(column: Any) -> Any:
+    """A polars column through numpy, since its own conversion to pandas needs pyarrow."""
+    import polars as pl
+
+    if column.dtype == pl.Enum:
+        return pd.Categorical(column.to_numpy(), column.dtype.categories.to_list(), ordered=True)
+    if column.dtype == pl.Categorical:
+        return pd.Categorical(column.to_numpy())
+    if column.dtype == pl.Datetime and column.dtype.time_zone:
+        return pd.DatetimeIndex(column.to_numpy(), tz="UTC").tz_convert(column.dtype.time_zone)
+    if column.dtype.is_integer() and column.has_nulls():  # floats would merge long ids
+        return pd.arrays.IntegerArray(column.fill_null(0).to_numpy(), column.is_null().to_numpy())
+    return column.to_list() if column.dtype.is_nested() else column.to_numpy()
 
 
 def select(frame: pd.DataFrame, names: Iterable[str]) -> pd.DataFrame:
@@ -66,18 +83,25 @@ def column_of(frame: pd.DataFrame, name: str) -> pd.Series:
     return column
 
 
+def misplaced(name: str, frame: pd.DataFrame) -> str:
+    """Where a column that the frame lacks is to be found, if it is the index or is spelled almost alike."""
+    for column in map(str, frame.columns):
+        if column.strip(_STRAY) == name:
+            return (
+                f"The name {column!r} has a stray space or mark. "
+                "Rename it, as with data.columns = data.columns.str.strip()."
+            )
+        if folded(column) == folded(name):
+            return f"Did you mean {column!r}?"
+    return "It is the index: use data.reset_index()." if name in frame.index.names else ""
+
+
 def absent(name: str, frame: pd.DataFrame) -> ModelError:
     """The error for a column that the frame lacks, with the likeliest cause."""
     names = [str(column) for column in frame.columns]
     start = f"The data have no column {name!r}."
-    for column in names:
-        if column.strip(_STRAY) == name:
-            return ModelError(
-                f"{start} The name {column!r} has a stray space or mark. "
-                "Rename it, as with data.columns = data.columns.str.strip()."
-            )
-        if column.casefold() == name.casefold():
-            return ModelError(f"{start} Did you mean {column!r}?")
+    if cause := misplaced(name, frame):
+        return ModelError(f"{start} {cause}")
     for column in names:
         for separator, option in _SEPARATORS.items():
             if name in [part.strip(_STRAY) for part in column.split(separator)]:
@@ -85,8 +109,6 @@ def absent(name: str, frame: pd.DataFrame) -> ModelError:
                     f"{start} The single column {column!r} holds several names, so the file was read with the "
                     f"wrong separator. Read it with {option}."
                 )
-    if name in frame.index.names:
-        return ModelError(f"{start} It is the index: use data.reset_index().")
     for row, cells in enumerate(frame.head(20).itertuples(name=None), start=1):
         words = [word for cell in cells for word in (cell if isinstance(cell, tuple) else str(cell).split(";"))]
         if name in [str(word).strip(_STRAY) for word in words]:

@@ -1,7 +1,9 @@
 """The terms of a one-sided formula, as formulaic reads and codes them."""
 
 import keyword
+import re
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -13,6 +15,9 @@ from nestlap import limits
 from nestlap.errors import ModelError
 
 _PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
+# Formulaic cannot parse a call on a column that has a name such as `yield`, so it is given a stand-in.
+_KEYWORD = re.compile(rf"`({'|'.join(keyword.kwlist)})`")
+_STAND_IN = re.compile(r"_keyword_([A-Za-z]+)_")
 
 
 class Variable(NamedTuple):
@@ -38,11 +43,19 @@ def unreadable(text: str, error: Exception) -> ModelError:
     return ModelError(f"Cannot read {text.strip()!r:.200} as part of a formula: {reason}.")
 
 
+def require_brief(text: str) -> None:
+    """Refuse text that is too long, or nested too deeply, to be parsed quickly."""
+    limits.require_at_most(len(text), limits.FORMULA_LENGTH, "characters in its formula", "Shorten the names.")
+    depth = max(accumulate((char in "([{") - (char in ")]}") for char in text), default=0)
+    limits.require_at_most(depth, limits.FORMULA_DEPTH, "nested brackets", "Compute the expression as a column.")
+
+
 @lru_cache(maxsize=256)
 def terms_of(text: str) -> tuple[tuple[Variable, ...], ...]:
     """The terms of a one-sided formula in formulaic's order, each as its factors. The intercept has none."""
+    require_brief(text)
     try:
-        tree = _PARSER.get_ast(text)
+        tree = _PARSER.get_ast(_KEYWORD.sub(r"_keyword_\1_", text))
         _require_modest(tree)
         terms: Any = _PARSER.get_terms_from_ast(tree, context={}).root
     except ModelError:
@@ -80,7 +93,8 @@ def _variables(term: Term) -> tuple[Variable, ...]:
     for factor in term.factors:
         if factor.eval_method is not Factor.EvalMethod.LITERAL:
             lookup = factor.eval_method is Factor.EvalMethod.LOOKUP
-            variables.append(Variable(factor.expr, f"`{factor.expr}`" if lookup else factor.expr))
+            name = _STAND_IN.sub(r"\1", factor.expr)
+            variables.append(Variable(name, f"`{name}`" if lookup else _STAND_IN.sub(r"`\1`", factor.expr)))
         elif factor.expr != "1":
             raise ModelError(f"The term {term} has a number as a factor. Put arithmetic inside I(), as in I(2 * x).")
     return tuple(variables)

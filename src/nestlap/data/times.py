@@ -2,16 +2,15 @@
 
 import datetime
 import re
-import warnings
+from itertools import product
 from numbers import Real
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
 from nestlap.arrays import Floats
-from nestlap.data import numeric
+from nestlap.data import canonical, numeric
 from nestlap.errors import ModelError, show
 
 Duration: TypeAlias = float | str
@@ -29,6 +28,9 @@ _UNITS = {
         r"seconds?|secs?|s": 1 / 86400,
     },
 }
+_FIELD = re.compile(r"\d+|[^\W\d_]+")
+_CLOCK = re.compile(r"(,?\s+|T)\d\d?:\d\d(:\d\d)?(\.\d+)?(?:(\s*)([AaPp][Mm]))?(?:(\s*)(Z|[+-][\d:]+))?$")
+_ORDERS = ("dmy", "mdy", "ymd", "my", "ym")
 _OFFSET = r"(?<=\d\d:\d\d)((?::\d\d)?(?:\.\d+)?)\s*(?:Z|[+-]\d\d(?::?\d\d)?)$"
 
 
@@ -70,7 +72,8 @@ class TimeAxis:
     """The reading of a column of times, learnt once and replayed on new rows.
 
     Numbers are taken as they are, and ordered categories by their position. Dates count in days from
-    the first one, or in calendar months if they all fall on the same day of their months.
+    the first one, or in calendar months if they all fall on the same day of their months. Numbers that
+    all spell dates, such as 20201231, are dates.
 
     Parameters
     ----------
@@ -93,14 +96,18 @@ class TimeAxis:
     def __init__(self, column: pd.Series, months: bool = True, duration: Duration | None = None) -> None:
         self.name, self.unit = column.name, ""
         self._spelling: str | None = None
+        self._packed = False
         self.kind: Kind
         if isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered:
             self.kind, self._categories = "ordered categories", column.dtype.categories
+            _require_not_sorted_as_text(self._categories, self.name)
             self.values = self.read(column)
             return
         codes, distinct = _distinct(column)
         if _holds_text_dates(distinct):
             self._spelling = self._find_spelling(distinct)
+        elif packed := _packed_spelling(distinct):
+            self._spelling, self._packed = packed, True
         self.kind, parsed = self._parse(distinct)
         if self.kind != "numbers":
             self.unit = "days"
@@ -157,7 +164,9 @@ class TimeAxis:
             raise ModelError(f"{self.name!r} holds times of day with no date. Give datetimes, or hours as numbers.")
         if held in ("date", "datetime", "datetime64", "mixed"):  # objects, which may each have their own zone
             times = times.astype(object).map(str)
-        if _holds_text_dates(times):
+        if self._packed and not _holds_text_dates(times):
+            times = canonical(numeric(times)).to_series()
+        if self._packed or _holds_text_dates(times):
             dates = _read_text(times, self._spelling or "ISO8601")
             if dates.clock.hasnans:
                 dates = _read_text(times, "ISO8601")
@@ -246,22 +255,72 @@ def _distinct(column: pd.Series) -> tuple[np.ndarray | slice, pd.Series]:
     return codes, pd.Series(values, name=column.name)
 
 
+def _require_not_sorted_as_text(categories: pd.Index, name: object) -> None:
+    """Refuse the order "1", "10", "2", which `astype("category")` gives to numbers held as text."""
+    if categories.inferred_type == "string" and categories.is_monotonic_increasing:
+        numbers = pd.to_numeric(categories.to_series().astype(object), errors="coerce")
+        if numbers.notna().all() and not numbers.is_monotonic_increasing:
+            raise ModelError(
+                f"The ordered categories of {name!r} are numbers sorted as text: {show(categories, 12)}. "
+                "Convert the column with .astype(float)."
+            )
+
+
 def _holds_text_dates(times: pd.Series) -> bool:
     """Whether the values are text, and no more than half of them are numbers."""
     if pd.api.types.infer_dtype(times) != "string":
         return False
-    return bool(pd.to_numeric(times.astype(object), errors="coerce").isna().mean() > 0.5)
+    numbers = pd.to_numeric(times.astype(object).str.replace(",", "."), errors="coerce")
+    return bool(numbers.isna().mean() > 0.5)
 
 
 def _spellings(example: str) -> list[str]:
-    """The formats that might have written a date."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # pandas remarks on a day that comes first
-        guessed = [guess_datetime_format(example, dayfirst=first) for first in (False, True)]
-    found = [spelling for spelling in guessed if spelling and not re.match(r"%Y.?%d", spelling)]
-    found += [spelling.replace("%B", "%b") for spelling in found] + [spelling.replace("%b", "%B") for spelling in found]
-    short_years = [mark.join(order) for mark in "/-." for order in (("%d", "%m", "%y"), ("%m", "%d", "%y"))]
-    others = ["%y-%m-%d", "%y/%m/%d", "%d-%b-%y", "%b %Y", "%B %Y", "%b-%Y", "%m/%Y", "%m-%Y"]
-    return list(dict.fromkeys(found + short_years + others))
+    """The formats that might have written a date: each reading of its fields, with its own punctuation."""
+    date, clock = example, ""
+    if found := _CLOCK.search(example):
+        gap, seconds, fraction, space, half, before_zone, zone = found.groups("")
+        date = example[: found.start()]
+        clock = f"{gap}{'%I' if half else '%H'}:%M{seconds and ':%S'}{fraction and '.%f'}{space}{half and '%p'}"
+        clock += zone and f"{before_zone}%z"
+    fields, marks = _FIELD.findall(date), _FIELD.split(date.replace("%", "%%"))
+    if len(fields) > 4:
+        return []
+    spellings = []
+    for codes in product(*map(_meanings, fields)):
+        if "".join(codes).lower().replace("b", "m").removeprefix("a") in _ORDERS and (len(codes) > 2 or "Y" in codes):
+            spellings.append("".join(f"{mark}%{code}" for mark, code in zip(marks, codes, strict=False)) + marks[-1])
+    # A short year comes first only in the order of ISO 8601, with its punctuation.
+    return [spelling + clock for spelling in spellings if not spelling.startswith(("%y.", "%y-%b", "%y-%B"))]
+
+
+def _meanings(field: str) -> str:
+    """The codes of `strptime` that a run of digits or of letters could be."""
+    if not field.isdigit():
+        return "bBaA"
+    return "Y" if len(field) == 4 else "dmy"
+
+
+def _packed_spelling(times: pd.Series) -> str | None:
+    """The format of numbers that are dates with no punctuation, such as 20201231, or 202012 and 202101."""
+    if times.dtype.kind not in "iuf" and pd.api.types.infer_dtype(times) != "string":
+        return None
+    if not re.fullmatch(r"(19|20)\d\d(\d\d){1,2}(\.0)?", str(times.iloc[0]).strip()):
+        return None
+    values = pd.to_numeric(pd.Series(times.unique()), errors="coerce").to_numpy(dtype=float)
+    if not (np.isfinite(values).all() and (values == np.round(values)).all()):
+        return None
+    digits = canonical(values).to_series()
+    if digits.str.fullmatch(r"(19|20)\d{6}").all():
+        return None if _read_text(digits, "%Y%m%d").clock.hasnans else "%Y%m%d"
+    if digits.str.fullmatch(r"(19|20)\d\d(0[1-9]|[1-4]\d|5[0-3])").all() and np.ptp(values // 100):
+        if (values % 100).max() == 12:
+            return "%Y%m"
+        if len(values) > 3:
+            raise ModelError(
+                f"{times.name!r} seems to join a year and a week, month or quarter ({show(digits)}), so its gaps are "
+                "not elapsed time. Convert it to dates, or to a count from the first time."
+            )
+    return None
 
 
 def _read_text(text: pd.Series, spelling: str) -> _Dates:

@@ -1,6 +1,6 @@
 """Distributions for the response: row-wise log densities, their derivatives, and simulation."""
 
-from nestlap.errors import unknown
+from nestlap.errors import lists_its_options, unknown
 from nestlap.families.beta import Beta
 from nestlap.families.betabinomial import BetaBinomial
 from nestlap.families.binomial import Binomial
@@ -35,6 +35,7 @@ FAMILIES: dict[str, Family] = {
 }
 
 
+@lists_its_options
 def family(name: str | Family, link: str | Link | None = None) -> Family:
     """Choose the response's distribution and its link.
 

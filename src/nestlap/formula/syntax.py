@@ -4,16 +4,14 @@ import ast
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import accumulate
 from typing import NamedTuple
 
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
-from nestlap import limits
 from nestlap.data import quoted
-from nestlap.data.expressions import Code
-from nestlap.data.grammar import terms_of, unreadable
+from nestlap.data.expressions import Code, with_keywords_quoted
+from nestlap.data.grammar import require_brief, terms_of, unreadable
 from nestlap.errors import ModelError
 from nestlap.formula.latent import TERMS, Latent
 from nestlap.terms.grouped import Grouped
@@ -87,9 +85,7 @@ def expand_dot(fixed: str, unused: Iterable[str]) -> str:
 def _checked(text: object, what: str, example: str) -> str:
     if not isinstance(text, str):
         raise ModelError(f"{what} must be text such as {example!r}, not {text!r:.60}.")
-    limits.require_at_most(len(text), limits.FORMULA_LENGTH, "characters in its formula", "Shorten the names.")
-    depth = max(accumulate((char in "([{") - (char in ")]}") for char in text), default=0)
-    limits.require_at_most(depth, limits.FORMULA_DEPTH, "nested brackets", "Compute the expression as a column.")
+    require_brief(text)
     return text
 
 
@@ -121,6 +117,8 @@ def _tokens(text: str) -> list[_Token]:
             kind, word = token.kind.value if token.kind else "", token.token
             if kind == "python" and text[token.source_start or 0] == "{":
                 kind = "braces"
+            if kind in ("python", "braces"):
+                word = with_keywords_quoted(word)
             depth -= kind == "context" and word in ")]"
             words = re.findall(r"\*\*|^in$|.", word) if kind == "operator" else [word]
             tokens += [_Token(kind, "%in%" if (kind, part) == ("operator", "in") else part, depth) for part in words]

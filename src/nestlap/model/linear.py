@@ -1,5 +1,6 @@
 """The fixed effects and offsets of one formula, learnt on the observed rows and replayed on others."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from nestlap.data.factors import numbers_of, require_replayable
 from nestlap.data.matrix import ModelMatrix
 from nestlap.errors import warn
 from nestlap.model.span import Span
+
+_LOGGED = re.compile(r"(?<![a-z])(log|ln)", re.IGNORECASE)
+_LARGEST_LOG = 30.0  # e³⁰ is ten million million
 
 
 class LinearPart:
@@ -47,10 +51,11 @@ class LinearPart:
     def warn_of_raw_exposure(self, frame: pd.DataFrame, totals: Floats, weights: Floats) -> None:
         """Warn of an offset, under a log link, that looks like an exposure without its log."""
         for expression in self._offsets:
-            if "log" in expression.text.lower() or not expression.columns:
-                continue
             values = numbers_of(expression, frame)
-            if values.min() > 0 and (values.max() > 30 or _fits_better_logged(values, totals, weights)):
+            if not expression.columns or values.min() < 0:
+                continue
+            doubtful = values.min() > 0 and not _LOGGED.search(expression.text)
+            if values.max() > _LARGEST_LOG or (doubtful and _fits_better_logged(values, totals, weights)):
                 warn(
                     f"offset({expression.text}) runs from {values.min():.4g} to {values.max():.4g}, and is added to "
                     f"the log of the mean. If it is an exposure, write offset(log({expression.text}))."

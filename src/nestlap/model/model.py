@@ -13,7 +13,7 @@ from nestlap import limits
 from nestlap.arrays import Floats
 from nestlap.data import Encoder, as_frame
 from nestlap.errors import ModelError, held_warnings, show
-from nestlap.families import Family, Identity, Log, Observations
+from nestlap.families import Cloglog, Family, Identity, Log, Observations
 from nestlap.formula import parse_one_sided
 from nestlap.model.companions import require_distinct, warn_of_fixed_and_grouped, with_companions
 from nestlap.model.fixed import FixedEffects
@@ -103,12 +103,13 @@ class Model:
         return model
 
     def _build(self, recipe: Recipe, *, add_companions: bool) -> None:
+        limits.require_at_most(len(recipe.specs), limits.HYPERPARAMETERS, "latent terms", "Use fewer terms.")
         require_distinct(recipe.specs)
         self.formula, self.columns = recipe.formula, tuple(recipe.data.columns)
         self.family = recipe.family if recipe.zero_inflation is None else recipe.family.zero_inflated()
         self.observed, rows, trials, frequencies = observed_rows(recipe)
         self.frame, weights = rows.reset_index(drop=True), trials * frequencies
-        self.response = Response(recipe.response, rows, recipe.family, recipe.functions)
+        self.response = Response(recipe.response, rows, trials, recipe.family, recipe.functions)
         self.response_name, y = self.response.name, self.response.values
         self.family.check(y, None if recipe.trials is None else trials, self.response_name)
 
@@ -120,7 +121,7 @@ class Model:
         )
         self.specs, self.user_offset = self.recipe.specs, self.linear.offset
         warn_of_fixed_and_grouped(self.specs, self.linear)
-        if isinstance(self.family.link, Log):
+        if isinstance(self.family.link, Log | Cloglog):
             self.linear.warn_of_raw_exposure(rows, frequencies * y, frequencies)
         observations, self.zero = Observations(y, trials, frequencies), None
         if recipe.zero_inflation is not None:
@@ -140,20 +141,33 @@ class Model:
         typical = 1.0
         if isinstance(self.family.link, Identity):
             working = self.family.working_response(observations) - self.user_offset
-            if np.ptp(working) <= 1e-14 * np.abs(working).max():
-                raise ModelError(
-                    f"The response {self.response_name!r}{', less the offset,' if recipe.offsets else ''} is constant, "
-                    f"so the {self.family.name} family has no variation to fit. Check the column and the rows."
-                )
+            self._require_variation(working)
             typical = max(span.unexplained(working), 1e-6 * self.scale)
+        elif not self.family.discrete and observations.y.all():
+            self._require_variation(self.family.link.forward(observations.y) - self.user_offset)
         self.fixed = FixedEffects(self.linear, self.scale, level, recipe.priors, recipe.maximum_likelihood)
         self.offset = self.user_offset + span.matrix @ self.fixed.centre
         self.likelihood = self.family.bind(
             observations, self.scale, typical, self.zero.names if self.zero else (), given
         )
         self._context = Context(
-            self.frame, weights, self.scale, typical, span.contains, recipe.maximum_likelihood, given, recipe.functions
+            self.frame,
+            weights,
+            self.scale,
+            typical,
+            span.contains,
+            recipe.maximum_likelihood,
+            given,
+            recipe.functions,
+            left_out=None if self.observed.all() else recipe.data[~self.observed],
         )
+
+    def _require_variation(self, working: Floats) -> None:
+        if np.ptp(working) <= 1e-14 * np.abs(working).max():
+            raise ModelError(
+                f"The response {self.response_name!r}{', less the offset,' if self.recipe.offsets else ''} is "
+                f"constant, so the {self.family.name} family has no variation to fit. Check the column and the rows."
+            )
 
     def _notes_on_aliasing(self) -> list[str]:
         aliased = self.linear.aliased + [f"zero_inflation.{name}" for name in (self.zero.aliased if self.zero else ())]
@@ -164,9 +178,11 @@ class Model:
         """The latent terms, built. A coarse-to-fine model has none."""
         if any(isinstance(spec, CoarseToFine) for spec in self.specs):
             return ()
-        terms = tuple(self._build_term(spec) for spec in self.specs)
-        limits.require_at_most(sum(term.size for term in terms), limits.NODES, "latent nodes", "Use coarser terms.")
-        return terms
+        terms: list[Term] = []
+        for spec in self.specs:
+            terms.append(self._build_term(spec))
+            limits.require_at_most(sum(term.size for term in terms), limits.NODES, "latent nodes", "Use coarser terms.")
+        return tuple(terms)
 
     def _build_term(self, spec: TermSpec) -> Term:
         try:

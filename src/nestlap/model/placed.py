@@ -1,6 +1,6 @@
 """Any rows, new or fitted, as a model sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import pandas as pd
 from nestlap.arrays import Floats, Ints, Mask, Matrix
 from nestlap.data import as_frame
 from nestlap.data.expressions import Expression
-from nestlap.data.frames import absent, select
-from nestlap.errors import ModelError, show
+from nestlap.data.frames import absent, misplaced, select
+from nestlap.errors import ModelError, RowsError, show, warn
 from nestlap.families import Observations
 from nestlap.model.recipe import columns_of
 from nestlap.model.response import counts
@@ -38,13 +38,48 @@ class Placed:
         self.index = self._given.index
         self.frame = select(self._given, [name for name in model.columns if name in self._given.columns])
 
-    def complete(self, specs: Sequence[TermSpec], fixed: bool = True) -> Mask:
-        """The rows that have all that these terms read, and with `fixed` all that the fixed effects and offsets do."""
+    def complete(self, specs: Sequence[TermSpec], fixed: bool = True, averaged: Sequence[TermSpec] = ()) -> Mask:
+        """The rows that have all that these terms read, and with `fixed` all that the fixed effects and offsets do.
+
+        Terms that are `averaged` over need only their covariates.
+        """
         recipe = self._model.recipe
         needed = recipe.term_columns(specs) + (columns_of(recipe.linear_expressions()) if fixed else [])
+        needed += [name for spec in averaged for name in recipe.term_columns([spec]) if name not in spec.index_columns]
         self._require(needed, "the prediction")
         needed += [name for name in columns_of(recipe.zero_expressions()) if fixed and name in self.frame.columns]
-        return ~np.any([np.zeros(len(self.index), dtype=bool), *gaps(self.frame, needed).values()], axis=0)
+        complete = ~np.any([np.zeros(len(self.index), dtype=bool), *gaps(self.frame, needed).values()], axis=0)
+        if fixed and not self._is_new:
+            complete[self._unpredictable(np.flatnonzero(complete & ~self._model.observed))] = False
+        return complete
+
+    def has_trials(self) -> Mask:
+        """The rows that can be simulated. New rows must all be, so `observations` refuses any that cannot."""
+        given = self._model.recipe.trials
+        if self._is_new or given is None:
+            return np.ones(len(self.index), dtype=bool)
+        if not isinstance(given, str):
+            return ~np.isnan(given)
+        return self.frame[columns_of(self._model.recipe.bound(codes=[given]))].notna().all(axis=1).to_numpy()
+
+    def _unpredictable(self, left_out: Ints) -> Ints:
+        """Those of the rows outside the likelihood that have a level with no coefficient, or the log of zero."""
+        rows = left_out
+        while len(rows):
+            try:
+                self._model.linear.replay(self._take(rows))
+                break
+            except RowsError as error:
+                warn(f"Some rows that were not fitted cannot be predicted, and give NaN. {error}")
+                rows = rows[~error.rows]
+        return np.setdiff1d(left_out, rows)
+
+    def require_not_misplaced(self, columns: Iterable[str]) -> None:
+        """Refuse rows that seem to lack these columns only by a slip, such as a stray space in a name."""
+        others = self._given.iloc[:0].drop(columns=self.frame.columns)
+        for name in columns:
+            if cause := misplaced(name, others):
+                raise ModelError(f"newdata has no column {name!r}. {cause} To do without it, pass effects='none'.")
 
     def fixed(self, rows: Ints) -> tuple[list[Matrix], Floats]:
         """For some complete rows, the columns of the fixed effects' nodes, and the offset with X @ centre in it."""

@@ -11,6 +11,7 @@ from nestlap.data import as_frame
 from nestlap.data.encoder import expressions_of
 from nestlap.data.expressions import Expression
 from nestlap.data.frames import select
+from nestlap.data.grammar import terms_of
 from nestlap.errors import ModelError
 from nestlap.families import Family
 from nestlap.families import family as choose_family
@@ -159,6 +160,8 @@ def write_recipe(
     taken = {*columns_of(expressions), *index}
     fixed = expand_dot(formula.fixed, (name for name in frame.columns if name not in taken))
     expressions += recipe.bound([fixed])
+    if any(variable.code == response for term in terms_of(fixed) for variable in term):
+        raise ModelError(f"The response {response.strip('`')!r} is on the right of the formula too. Remove it there.")
     return replace(
         recipe,
         data=select(frame, dict.fromkeys([*columns_of(expressions), *index])).set_axis(frame.index),

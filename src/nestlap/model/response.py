@@ -54,15 +54,19 @@ class Response:
         Which label is the success, if the response has labels.
     """
 
-    def __init__(self, code: str, frame: pd.DataFrame, family: Family, functions: Mapping[str, Any]) -> None:
+    def __init__(
+        self, code: str, frame: pd.DataFrame, trials: Floats, family: Family, functions: Mapping[str, Any]
+    ) -> None:
         self._expression = Expression(code, frame, functions)
         self.name, self.columns = self._expression.text, self._expression.columns
         self._labels: pd.Index | None = None
+        self._whole = family.discrete
         self.notes: list[str] = []
         column = self._column(frame)
-        if family.takes_trials and (is_text(column) or isinstance(column.dtype, pd.CategoricalDtype)):
+        binary = family.takes_trials and trials.max() <= 1
+        if binary and (is_text(column) or isinstance(column.dtype, pd.CategoricalDtype)):
             self._learn_labels(column)
-        elif family.takes_trials and column.dtype.kind == "b":
+        elif binary and column.dtype.kind == "b":
             self.notes.append(f"A success is {self.name} = True.")
         self.values = self._numbers(column, frame)
 
@@ -93,7 +97,8 @@ class Response:
 
     def _numbers(self, column: pd.Series, frame: pd.DataFrame) -> Floats:
         if self._labels is None or column.isna().any():
-            return finite(column, self.name, frame)
+            values = finite(column, self.name, frame)
+            return _without_rounding_noise(values) if self._whole and column.dtype.kind == "f" else values
         codes, labels = distinct(column)
         outcomes, places = _outcomes(labels), match(labels.to_series(), self._labels)
         known = places < len(self._labels)
@@ -105,6 +110,12 @@ class Response:
         return outcomes[codes]
 
 
+def _without_rounding_noise(values: Floats) -> Floats:
+    """Counts such as 49 * (1 / 49), which miss a whole number by the last digits, as that number."""
+    whole = np.round(values)
+    return np.where(np.abs(values - whole) <= 1e-12 * np.abs(whole), whole, values)
+
+
 def _outcomes(labels: pd.Index) -> Floats:
     return np.array([_OUTCOMES.get(str(label).strip().lower(), np.nan) for label in labels.tolist()])
 
@@ -112,7 +123,7 @@ def _outcomes(labels: pd.Index) -> Floats:
 def per_row_argument(given: Any, argument: str, data: pd.DataFrame) -> str | Floats | None:
     """`trials=` or `weights=` as the code of an expression, or as one number for each row of the data."""
     if given is None or isinstance(given, str):
-        return given and f"`{given}`"
+        return None if given is None else f"`{given}`"
     if isinstance(given, int | float | np.number):
         return repr(float(given))
     if np.ndim(given) != 1 or len(given) != len(data):
@@ -121,7 +132,7 @@ def per_row_argument(given: Any, argument: str, data: pd.DataFrame) -> str | Flo
             f"and was given something of shape {np.shape(given)}."
         )
     require_aligned(given, argument, data)
-    return numeric(pd.Series(given if isinstance(given, pd.Series) else np.asarray(given), name=argument)).copy()
+    return numeric(pd.Series(given if isinstance(given, pd.Series) else np.asanyarray(given), name=argument)).copy()
 
 
 def require_aligned(given: Any, argument: str, data: pd.DataFrame) -> None:
@@ -141,9 +152,9 @@ def counts(source: Expression | Floats | None, argument: str, frame: pd.DataFram
     """Trials or weights for some complete rows: whole numbers from zero, and 1 by default."""
     if source is None or not len(frame):
         return np.ones(len(frame))
-    values = numbers_of(source, frame) if isinstance(source, Expression) else source
-    whole = np.round(values)
-    bad = ~np.isfinite(values) | (values < 0) | ~np.isclose(values, whole, rtol=1e-12, atol=0)
+    with np.errstate(invalid="ignore"):
+        values = _without_rounding_noise(numbers_of(source, frame) if isinstance(source, Expression) else source)
+    bad = ~np.isfinite(values) | (values < 0) | (values != np.round(values))
     if bad.any():
         name = f" ({source.text})" if isinstance(source, Expression) else ""
         meaning = (
@@ -153,4 +164,4 @@ def counts(source: Expression | Floats | None, argument: str, frame: pd.DataFram
             f"The {argument}{name} hold negative or fractional values: {show(values[bad])} in the rows "
             f"{show(frame.index[bad])}. They must be whole numbers, since they are {meaning}."
         )
-    return whole
+    return values

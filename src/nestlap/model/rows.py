@@ -56,12 +56,12 @@ def observed_rows(recipe: Recipe) -> Observed:
     if not counted.any():
         raise ModelError("Every row has a weight of zero or no trials, so there is nothing to fit.")
     if (untried := (trials == 0) & (weights > 0)).any():
-        successes = Response(recipe.response, frame, recipe.family, recipe.functions)
+        successes = Response(recipe.response, frame, trials, recipe.family, recipe.functions)
         recipe.family.check(successes.values[untried], trials[untried], successes.name)
     mask[mask.copy()] = counted
     frame = rows_of(frame, counted)
     for name in frame.columns:
-        if name not in response and is_text(frame[name]):
+        if recipe.response != f"`{name}`" and is_text(frame[name]):
             warn_of_case(frame[name])
     return Observed(mask, frame, trials[counted], weights[counted])
 

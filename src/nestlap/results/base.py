@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from nestlap.arrays import Floats
+from nestlap.errors import lists_its_options
 from nestlap.results import prediction
 from nestlap.results.prediction import Effects, Request
 from nestlap.results.response import transformed_columns
@@ -47,10 +48,12 @@ class Result:
         """The covariance of the fixed effects."""
         return pd.DataFrame(self._solution.coefficient_covariance(), index=self._names, columns=self._names)
 
+    @lists_its_options
     def confint(self, level: float = 0.95) -> pd.DataFrame:
         """The `lower` and `upper` limits of the fixed effects."""
         return self.summary(level=level)[["lower", "upper"]]
 
+    @lists_its_options
     def summary(self, exponentiate: bool = False, level: float = 0.95) -> pd.DataFrame:
         """The table of fixed effects.
 
@@ -68,6 +71,7 @@ class Result:
             transformed_columns(marginals, lambda beta: np.exp(np.minimum(beta, 700.0)), level)[:4], self._names
         )
 
+    @lists_its_options
     def predict(
         self,
         newdata: Any = None,
@@ -100,6 +104,7 @@ class Result:
         """
         return prediction.predict(Request(self._solution, newdata, type, effects, interval), level)
 
+    @lists_its_options
     def predict_draws(
         self,
         newdata: Any = None,
@@ -113,6 +118,7 @@ class Result:
         request = Request(self._solution, newdata, type, effects, interval)
         return prediction.predict_draws(request, n, self._solution.generator(seed))
 
+    @lists_its_options
     def contrast(
         self,
         a: Any,
@@ -129,6 +135,7 @@ class Result:
         """
         return prediction.contrast(self._solution, a, b, type, effects, interval, level, self._solution.generator(seed))
 
+    @lists_its_options
     def simulate(self, n: int = 1, seed: Seed = None) -> Floats:
         """Replicated responses for the rows of the data, of shape (n, rows), from the posterior."""
         return self.predict_draws(None, n, seed, type="response", interval="prediction")

@@ -8,6 +8,7 @@ import pandas as pd
 
 from nestlap import limits
 from nestlap.arrays import Floats
+from nestlap.errors import lists_its_options
 from nestlap.results import estimates
 from nestlap.results.base import Result, Seed
 from nestlap.results.latent_solution import LatentSolution
@@ -53,10 +54,12 @@ class Fit(Result):
         """The log evidence, log p(y). Under ``mode="ml"``, the maximised log-likelihood."""
         return self._solution.posterior.log_evidence
 
+    @lists_its_options
     def hyper(self, level: float = 0.95) -> pd.DataFrame:
         """The table of hyperparameters on their natural scale. `estimate` is the median, or the likelihood's peak."""
         return estimates.hyper_table(self._solution, level)
 
+    @lists_its_options
     def effect(self, name: str, level: float = 0.95) -> pd.DataFrame:
         """The table of one latent term, such as ``"site"`` or ``"rw1(year)"``, by its labels, times or sites."""
         return estimates.effect_table(self._solution, name, level)
@@ -75,6 +78,7 @@ class Fit(Result):
         covariance[np.ix_(rows, rows)] = predictor.prior_covariance()
         return pd.DataFrame(covariance, index=placed.index, columns=placed.index)
 
+    @lists_its_options
     def sample(self, n: int = 1000, seed: Seed = None) -> pd.DataFrame:
         """Joint posterior draws, one a row, of the coefficients, the hyperparameters and the latent effects."""
         from nestlap.results.sampling import sample
@@ -87,6 +91,7 @@ class Fit(Result):
 
         return variance_shares(self._solution, level, self._solution.generator(seed))
 
+    @lists_its_options
     def loo(self, group: Any = None) -> "Score":
         """Leave-one-out predictive accuracy, with no refit.
 

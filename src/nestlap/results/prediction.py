@@ -10,11 +10,12 @@ import pandas as pd
 from nestlap import limits
 from nestlap.arrays import Floats, Ints
 from nestlap.control import require_whole
-from nestlap.data import as_frame
+from nestlap.data import as_frame, tidy
 from nestlap.errors import ModelError, show, unknown, warn
 from nestlap.families.links import Identity
 from nestlap.families.protocol import Rows
 from nestlap.inference.marginals import Marginals
+from nestlap.model.placed import Placed
 from nestlap.results.response import link_of_mean, mean_response, predictive_columns, transformed_columns
 from nestlap.results.solution import Predictor, Solution
 from nestlap.results.tables import COLUMNS, mean_columns, median_columns, table, tails
@@ -25,7 +26,7 @@ _CHUNK = 2**23  # numbers at a time, in the rows' moments at every point and in 
 _CONTRAST_DRAWS = 4000
 
 
-def _chosen_terms(solution: Solution, columns: pd.Index | None, effects: Effects, on_response: bool) -> list[int]:
+def _chosen_terms(solution: Solution, placed: Placed, effects: Effects, on_response: bool) -> list[int]:
     """The latent terms that a prediction includes."""
     specs = solution.model.specs
     smooths = [i for i, spec in enumerate(specs) if spec.kind == "smooth"]
@@ -33,8 +34,9 @@ def _chosen_terms(solution: Solution, columns: pd.Index | None, effects: Effects
         index = {column for spec in specs if spec.kind != "smooth" for column in spec.index_columns}
         # A column that the fixed effects or a smooth need anyway does not say where a row lies.
         telling = index - solution.model.population_columns
-        if columns is None or not telling or telling & set(columns):
+        if not telling or telling & set(placed.frame.columns):
             return list(range(len(specs)))
+        placed.require_not_misplaced(sorted(telling))
         if on_response and not isinstance(solution.model.family.link, Identity):
             warn(
                 f"newdata has none of the columns {show(sorted(telling))}, so this predicts a typical unit and not the "
@@ -43,7 +45,8 @@ def _chosen_terms(solution: Solution, columns: pd.Index | None, effects: Effects
         return smooths
     if isinstance(effects, str) and effects in ("none", "marginal"):
         return smooths
-    names, labels = [effects] if isinstance(effects, str) else list(effects), [spec.label for spec in specs]
+    names = [effects] if isinstance(effects, str) or not np.iterable(effects) else list(effects)
+    labels = [spec.label for spec in specs]
     for name in names:
         if name not in labels:
             raise unknown("effect", name, dict.fromkeys([*labels, "none", "marginal"]))
@@ -67,11 +70,12 @@ class Request:
                 "Pass type='response' with interval='prediction'."
             )
         self.solution, self.placed = solution, model.place(newdata)
-        columns = None if newdata is None else as_frame(newdata).columns
-        self.terms = _chosen_terms(solution, columns, effects, self.on_response)
+        self.terms = _chosen_terms(solution, self.placed, effects, self.on_response)
         marginal = isinstance(effects, str) and effects == "marginal" and (self.noisy or not self.linear)
         self.averaged = [i for i in range(len(model.specs)) if marginal and i not in self.terms]
-        self.rows = np.flatnonzero(self.placed.complete([model.specs[i] for i in self.terms]))
+        used, averaged = ([model.specs[i] for i in chosen] for chosen in (self.terms, self.averaged))
+        complete = self.placed.complete(used, averaged=averaged)
+        self.rows = np.flatnonzero(complete & self.placed.has_trials() if self.noisy else complete)
 
     def predictor(self, rows: Ints) -> Predictor:
         """The predictor of some complete rows."""
@@ -87,7 +91,10 @@ class Request:
         needed = {column for i in self.averaged for column in model.specs[i].index_columns}
         for column in sorted(needed):
             stand_in = model.frame[column].take(np.full(len(frame), len(model.frame) // 2)).reset_index(drop=True)
-            frame[column] = frame[column].where(frame[column].notna(), stand_in) if column in frame else stand_in
+            if column not in frame:
+                frame[column] = stand_in
+            elif (known := frame[column].notna()).sum() < len(frame):
+                frame[column] = tidy(frame[column].astype(object).where(known, stand_in.astype(object)))
         return self.solution.predictor(frame, [], np.zeros(len(rows)), self.averaged).prior_variances()
 
     def likelihood(self, rows: Ints) -> Rows:

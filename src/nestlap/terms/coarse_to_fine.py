@@ -6,7 +6,7 @@ from typing import Literal, NoReturn
 
 import numpy as np
 
-from nestlap.errors import ModelError
+from nestlap.errors import ModelError, lists_its_options
 from nestlap.terms.protocol import Context, TermSpec
 
 
@@ -37,6 +37,7 @@ class CoarseToFine(TermSpec):
         )
 
 
+@lists_its_options
 def spatial_cf(columns: Sequence[str], lonlat: bool | None = None, name: str | None = None) -> CoarseToFine:
     """A coarse-to-fine field: a fast map of large point data, split into broad, medium and local patterns.
 

@@ -89,6 +89,7 @@ class GroupEffects(Term):
         self.columns = [INTERCEPT] if encoder is None else list(encoder.names)
         self.width, self.subjects = len(self.columns), self.levels.codes
         self.size = self.levels.size * self.width
+        limits.require_at_most(self.size, limits.NODES, f"nodes in {spec}", "Use fewer groups or slopes.")
         if encoder is not None:
             self.means, self.spreads = _standardisation(spec, encoder, context.weights, centre=centre)
         else:

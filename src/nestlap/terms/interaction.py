@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nestlap.arrays import Floats
-from nestlap.errors import ModelError
+from nestlap.errors import ModelError, lists_its_options
 from nestlap.terms.grouped import Grouped
 from nestlap.terms.modifiers import Structured
 from nestlap.terms.product import Copies, Margin, Product
@@ -91,6 +91,7 @@ def iid(column: str) -> Grouped:
     return Grouped((column,))
 
 
+@lists_its_options
 def spatiotemporal(
     space: TermSpec | str,
     time: TermSpec | str,

@@ -35,6 +35,8 @@ class Context:
         The names in `priors=`.
     functions : mapping
         The caller's functions that the formula names.
+    left_out : DataFrame, optional
+        The caller's other rows. They may say which labels exist, and nothing else.
     """
 
     frame: pd.DataFrame
@@ -45,6 +47,7 @@ class Context:
     maximum_likelihood: bool = False
     given_priors: frozenset[str] = frozenset()
     functions: Mapping[str, Any] = field(default_factory=dict)
+    left_out: pd.DataFrame | None = None
 
 
 class Extension(NamedTuple):

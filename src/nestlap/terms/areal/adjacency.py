@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from nestlap.arrays import Ints
-from nestlap.data import Levels, canonical
+from nestlap.data import Levels, as_frame, canonical
 from nestlap.errors import ModelError, show, unknown, warn
 
 _FORMS = (
@@ -55,6 +55,8 @@ def as_graph(adjacency: Any) -> Graph:
         return adjacency
     if isinstance(adjacency, pd.DataFrame):
         return _from_frame(adjacency)
+    if hasattr(adjacency, "schema"):  # polars or Arrow
+        return _from_frame(as_frame(adjacency))
     if isinstance(adjacency, Mapping | pd.Series):
         return _from_lists(dict(adjacency.items()))
     if hasattr(adjacency, "adj"):  # networkx

@@ -1,5 +1,7 @@
 """A graph's regions, matched by label to a column of the data."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -7,12 +9,21 @@ from scipy.sparse import csgraph
 
 from nestlap.arrays import Ints
 from nestlap.data import Levels, canonical
+from nestlap.data.columns import folded
 from nestlap.errors import ModelError, show
 from nestlap.terms.areal.adjacency import Graph, counted
 
 
 class Regions:
     """Every region of the graph, then any island that only the data name.
+
+    Parameters
+    ----------
+    graph : Graph
+    column : Series
+        The region of each fitted row.
+    others : Series, optional
+        The regions of rows outside the likelihood. They help to match a graph that cannot name all its regions.
 
     Attributes
     ----------
@@ -27,8 +38,13 @@ class Regions:
         The number of regions in each component.
     """
 
-    def __init__(self, graph: Graph, column: pd.Series) -> None:
+    def __init__(self, graph: Graph, column: pd.Series, others: pd.Series | None = None) -> None:
+        rows = len(column)
+        if graph.naming != "all" and others is not None and others.notna().any():
+            column = pd.concat([column, others.dropna()], ignore_index=True)
         self.column, seen = str(column.name), Levels(column.to_frame())
+        if seen.size < len(spellings := pd.Index(column.unique())):
+            _require_alike(self.column, [label for label in spellings if str(label) != str(label).strip()], seen.index)
         if graph.naming == "none":
             labels = _matrix_labels(len(graph.labels), column, seen.index)
         else:
@@ -39,7 +55,7 @@ class Regions:
             islands = seen.index[found < 0]
             found[found < 0] = len(labels) + np.arange(len(islands))
             labels = pd.Index([*labels, *islands], tupleize_cols=False)
-        self.size, self.codes = len(labels), found[seen.codes]
+        self.size, self.codes = len(labels), found[seen.codes[:rows]]
         labels = seen.index[np.argsort(found)] if seen.size == self.size else _spelled_like(seen.index, labels)
         self.labels = labels.rename(self.column)
         self._keys = canonical(self.labels)
@@ -51,7 +67,7 @@ class Regions:
         links = sparse.csr_array((np.ones(len(self.later)), (self.later, self.earlier)), shape=(self.size, self.size))
         _, self.components = csgraph.connected_components(links, directed=False)
         self.sizes = np.bincount(self.components)
-        self.description = self._describe(self.size - seen.size, graph)
+        self.description = self._describe(self.size - len(np.unique(self.codes)), graph)
 
     @property
     def pattern(self) -> tuple[Ints, Ints]:
@@ -64,6 +80,7 @@ class Regions:
         codes, labels = pd.factorize(frame[self.column])
         found = self._keys.get_indexer(canonical(labels))
         if (found < 0).any():
+            _require_alike(self.column, labels[found < 0], self.labels)
             raise ModelError(
                 f"{self.column!r} has the regions {show(labels[found < 0])}, which the adjacency lacks. To predict "
                 "them, refit with them in it: they need no data, and in a dict an island has an empty list."
@@ -114,13 +131,7 @@ def _spelled_like(seen: pd.Index, labels: pd.Index) -> pd.Index:
 
 def _require_islands(graph: Graph, column: str, strays: pd.Index, labels: pd.Index, matched: np.ndarray) -> None:
     """Refuse the data's labels that the graph lacks, unless they can only be islands."""
-    spellings = {_folded(label): label for label in labels}
-    twins = [f"{stray!r} and {spellings[_folded(stray)]!r}" for stray in strays if _folded(stray) in spellings]
-    if twins:
-        raise ModelError(
-            f"Labels in {column!r} and in the adjacency differ only in case or spaces: {'; '.join(twins[:5])}. "
-            "Spell them alike."
-        )
+    _require_alike(column, strays, labels)
     if graph.naming == "linked" and matched.all():
         return
     unused = "" if matched.all() else f", and the adjacency has {show(labels[~matched])}, which the data lack"
@@ -130,5 +141,11 @@ def _require_islands(graph: Graph, column: str, strays: pd.Index, labels: pd.Ind
     )
 
 
-def _folded(label: object) -> str:
-    return "".join(str(label).split()).casefold()
+def _require_alike(column: str, strays: Iterable[object], labels: pd.Index) -> None:
+    """Refuse labels that miss a region's only by their spelling."""
+    spellings = {folded(key): label for key, label in zip(canonical(labels), labels, strict=True)}
+    if twins := [f"{stray!r} and {spellings[folded(stray)]!r}" for stray in strays if folded(stray) in spellings]:
+        raise ModelError(
+            f"Labels in {column!r} and in the adjacency differ only by leading zeros, or only in case or spaces: "
+            f"{'; '.join(twins[:5])}. Spell them alike."
+        )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nestlap.errors import ModelError
+from nestlap.errors import ModelError, lists_its_options
 from nestlap.terms.areal.adjacency import Graph, as_graph
 from nestlap.terms.areal.fields import Convolution, Field, Intrinsic, Proper
 from nestlap.terms.areal.regions import Regions
@@ -50,7 +50,8 @@ class Areal(Structured):
         return (*super().companions(), Companion(means, f"each group's mean, since {self.label} sums to zero in each"))
 
     def build_plain(self, context: Context) -> Term:
-        field = self.field(self.label, Regions(self.graph, context.frame[self.region]), context)
+        others = None if context.left_out is None else context.left_out[self.region]
+        field = self.field(self.label, Regions(self.graph, context.frame[self.region], others), context)
         single = with_fewer_constraints(field, _MOST_CONSTRAINTS)
         return Copies(self, self.group_var, single, context) if self.group_var else single
 
@@ -76,6 +77,7 @@ class CAR(Areal):
     keyword, field = "car", Proper
 
 
+@lists_its_options
 def spatial_icar(
     region: str, adjacency: Any, *, name: str | None = None, group_var: str | None = None, by: str | None = None
 ) -> ICAR:
@@ -101,6 +103,7 @@ def spatial_icar(
     return ICAR(region, as_graph(adjacency), name=name, group_var=group_var, by=by)
 
 
+@lists_its_options
 def spatial_bym2(
     region: str, adjacency: Any, *, name: str | None = None, group_var: str | None = None, by: str | None = None
 ) -> BYM2:
@@ -114,6 +117,7 @@ def spatial_bym2(
     return BYM2(region, as_graph(adjacency), name=name, group_var=group_var, by=by)
 
 
+@lists_its_options
 def spatial_car(
     region: str, adjacency: Any, *, name: str | None = None, group_var: str | None = None, by: str | None = None
 ) -> CAR:

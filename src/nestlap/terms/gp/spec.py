@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from nestlap.errors import ModelError, unknown
+from nestlap.errors import ModelError, lists_its_options, unknown
 from nestlap.terms.gp.basis import Box
 from nestlap.terms.gp.exact import ExactField
 from nestlap.terms.gp.field import Field
@@ -71,6 +71,7 @@ class GaussianProcess(Structured):
         return _REPRESENTATIONS[self.approx](self, layout, context)
 
 
+@lists_its_options
 def spatial_gp(
     columns: str | Sequence[str],
     nu: float = 1,

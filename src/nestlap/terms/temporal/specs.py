@@ -10,7 +10,7 @@ import numpy as np
 
 from nestlap.data import quoted
 from nestlap.data.times import Duration, TimeAxis, as_duration
-from nestlap.errors import ModelError, warn
+from nestlap.errors import ModelError, lists_its_options, warn
 from nestlap.terms.grouped import Grouped
 from nestlap.terms.modifiers import Structured
 from nestlap.terms.protocol import Companion, Context, Term
@@ -181,6 +181,7 @@ class OU(Temporal):
         return OrnsteinUhlenbeck(self.label, Timeline(context.frame, axis, self.group_var), context)
 
 
+@lists_its_options
 def temporal_rw1(
     time: str,
     group_var: str | None = None,
@@ -212,6 +213,7 @@ def temporal_rw1(
     return RW1(time, cyclic, as_duration(period, "period"), group_var=group_var, by=by, name=name)
 
 
+@lists_its_options
 def temporal_rw2(
     time: str,
     group_var: str | None = None,
@@ -228,6 +230,7 @@ def temporal_rw2(
     return RW2(time, cyclic, as_duration(period, "period"), group_var=group_var, by=by, name=name)
 
 
+@lists_its_options
 def temporal_ar1(
     time: str,
     group_var: str | None = None,
@@ -248,6 +251,7 @@ def temporal_ar1(
     return AR1(time, as_duration(step, "step"), group_var=group_var, by=by, name=name)
 
 
+@lists_its_options
 def temporal_ou(time: str, group_var: str | None = None, *, by: str | None = None, name: str | None = None) -> OU:
     """An Ornstein-Uhlenbeck process on any times, with covariance sd² · exp(−decay · time apart).
 
@@ -256,6 +260,7 @@ def temporal_ou(time: str, group_var: str | None = None, *, by: str | None = Non
     return OU(time, group_var=group_var, by=by, name=name)
 
 
+@lists_its_options
 def smooth(
     column: str, k: int = 30, *, group_var: str | None = None, by: str | None = None, name: str | None = None
 ) -> Smooth:
