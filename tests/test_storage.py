@@ -10,6 +10,7 @@ import zipfile
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import catalogue
 import numpy as np
@@ -94,7 +95,7 @@ VALUES = {
     "categorical": pd.Categorical(["b", None, "a", "b"], ["c", "b", "a"], ordered=True),
     "binned": pd.cut([1, 2, 3, 4], 2),
     "naive": DAYS.as_unit("s"),
-    "zoned": DAYS.tz_localize("UTC").tz_convert("Europe/Paris"),
+    "zoned": DAYS.tz_localize("UTC").tz_convert(ZoneInfo("Europe/Paris")),
     "offset": DAYS.tz_localize(dt.timezone(dt.timedelta(hours=-3))),
     "durations": pd.timedelta_range("1D", periods=4),
     "periods": pd.period_range("2020-01", periods=4, freq="Q-NOV"),

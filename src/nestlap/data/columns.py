@@ -164,7 +164,8 @@ def _read(column: pd.Series) -> tuple[Any, pd.Index, Floats]:
     """Each row's code, the distinct values as text, and the numbers that they spell or NaN."""
     codes, distinct = pd.factorize(column)
     labels = pd.Index([str(value).strip() for value in distinct.tolist()], dtype=object)
-    return codes, labels, pd.to_numeric(labels.to_numpy(), errors="coerce").astype(float)
+    spelled = pd.notna(pd.to_numeric(labels.to_numpy(), errors="coerce"))
+    return codes, labels, np.where(spelled, labels, np.nan).astype(float)  # to_numeric itself can lose the last digit
 
 
 def _not_numbers(column: pd.Series, bad: list[str], alternative: str) -> ModelError:

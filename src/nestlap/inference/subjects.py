@@ -97,7 +97,7 @@ def _padded(items: Ints, starts: Ints, lengths: Ints) -> Ints:
 def _gathered(matrix: sparse.csr_array, rows: Ints, columns: Ints) -> Floats:
     """One dense block of a sparse matrix for each subject, with zeros where an index is −1."""
     rows, columns = np.broadcast_arrays(rows[:, :, None], columns[:, None])
-    return matrix[rows.ravel(), columns.ravel()].reshape(rows.shape) * ((rows >= 0) & (columns >= 0))
+    return matrix[rows.flatten(), columns.flatten()].reshape(rows.shape) * ((rows >= 0) & (columns >= 0))
 
 
 def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> Iterator[_Batch]:

@@ -124,7 +124,7 @@ class Groups:
         nodes, thin = self.reach.indices[places], np.zeros((len(groups), m, k))
         if k:
             rows, columns = np.broadcast_arrays(cells[:, :, None], nodes[:, None])
-            thin = self.design.sparse[rows.ravel(), columns.ravel()].reshape(thin.shape) * reached[:, None]
+            thin = self.design.sparse[rows.flatten(), columns.flatten()].reshape(thin.shape) * reached[:, None]
         design = np.concatenate([thin, self.design.dense[cells]], axis=2) * present[:, :, None]
         return _Batch(groups, cells, present, nodes, design)
 

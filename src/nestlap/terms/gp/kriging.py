@@ -41,6 +41,7 @@ def _prior_root(matern: Matern, range_: float, places: Places, extent: float) ->
     neighbours, rank = search.earlier(_NEIGHBOURS)[search.order], np.argsort(search.order)
     weights, variance, _, _ = matern.conditionals(points[search.order], points, neighbours, range_, derivatives=False)
     steps = sparse.eye_array(size, format="csr") - weighted_rows(rank[neighbours], weights, size)
+    steps.indices, steps.indptr = sparse.safely_cast_index_arrays(steps)  # SuperLU takes 32-bit indices
 
     def colour(normals: Floats) -> Floats:
         return spsolve_triangular(steps, (np.sqrt(variance) * normals.T).T, unit_diagonal=True)[rank]
