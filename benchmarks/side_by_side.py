@@ -137,6 +137,10 @@ def speedups(runs):
     return {mode: fastest["seconds"] / runs[mode]["seconds"] for mode in finished if fastest}
 
 
+def multiple(ratio):
+    return f"{ratio:.{2 if ratio < 1 else 1}f}×"
+
+
 def times(results):
     lines = [header("Case", "Rows", "Peers' point estimates", '`mode="ml"`', "Speed-up", "Posterior", "Speed-up")]
     for name, runs in results.items():
@@ -145,7 +149,7 @@ def times(results):
         rows, ratios = next((f"{each['rows']:,}" for each in runs.values() if "rows" in each), ""), speedups(runs)
         cells = []
         for mode in MODES:
-            cells += [outcome(runs[mode]) if mode in runs else "", f"{ratios[mode]:.1f}×" if mode in ratios else ""]
+            cells += [outcome(runs[mode]) if mode in runs else "", multiple(ratios[mode]) if mode in ratios else ""]
         lines.append(row(name, rows, peers, *cells))
     for mode in MODES:
         ratios = [speedups(results.get(name, {})).get(mode) for name in WORKLOADS if name != "multiscale"]
@@ -180,13 +184,13 @@ def chart(results, path):
         ratios = {place: speedups(runs).get(mode) for place, runs in enumerate(results.values())}
         ratios = {place + shift: ratio for place, ratio in ratios.items() if ratio}
         bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], 0.36, 1, color=colour, label=label)
-        axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios.values()], padding=3, fontsize=8)
+        axes.bar_label(bars, [multiple(ratio) for ratio in ratios.values()], padding=3, fontsize=8)
     ratios = [1] + [ratio for runs in results.values() for ratio in speedups(runs).values()]
     ticks = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200)
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick:g}×" for tick in ticks])
     axes.set_yticks(range(len(labels)), labels, fontsize=8)
-    axes.set(xlim=(min(ratios) / 1.4, max(ratios) * 1.4), ylim=(len(labels) - 0.5, -0.5))
+    axes.set(xlim=(min(ratios) / 1.8, max(ratios) * 1.8), ylim=(len(labels) - 0.5, -0.5))
     axes.set_xlabel("nestlap's speed-up over the fastest peer's point estimate")
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
@@ -213,10 +217,7 @@ def main():
     store = BUILD / f"speed-{args.scale:g}-{args.seed}-{args.threads}.json"
     results = json.loads(store.read_text()) if store.exists() else {}
     for name, runner in plan:
-        if runner in MODES:
-            result = measuring.run_ours(name, runner, args)
-        else:
-            result = run_peer(runner, name, args)
+        result = measuring.run_ours(name, runner, args) if runner in MODES else run_peer(runner, name, args)
         results.setdefault(name, {})[runner] = result
         store.write_text(json.dumps(results, indent=1))
         first = f", first call {duration(result['first'])}" if "first" in result else ""
