@@ -121,11 +121,10 @@ def fit_in_scope(
             return _flagged(CoarseToFineFit(solve_multiscale(model, mode, control)))
         try:
             model, assembly, posterior = _solve(model, mode, control, workers)
-        except (Unsettled, NotPositiveDefinite):
+        except (Unsettled, NotPositiveDefinite, np.linalg.LinAlgError):
             raise ModelError(
-                "The latent effects could not be solved for at the starting hyperparameters. Check for extreme "
-                "values in the response or the offset, and for hyperparameters that priors= fixes far from "
-                "the scale of the data."
+                "The latent effects could not be solved for. Check for extreme values in the response or the offset, "
+                "and for hyperparameters that priors= fixes far from the scale of the data."
             ) from None
     if mode == "ml" and np.trace(posterior.fixed_covariances[0]) > _SEPARATED * model.scale**2:
         warn(

@@ -39,14 +39,11 @@ class Parameter:
     aliases: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     fixed: float | None = None
 
-    def closed_ends(self) -> tuple[bool, bool]:
-        """Whether the low and the high end of the prior's map are valid models, at which the search folds."""
-        if isinstance(self.search, FoldedInterval):
-            return True, True
+    def side(self) -> float:
+        """1 if the prior's map rises with an sd, −1 if it falls with one, as a precision's does, and otherwise 0."""
         if not isinstance(self.search.inner if isinstance(self.search, Power) else self.search, FoldedScale):
-            return False, False
-        rising = self.search.locate(self.prior.value(1.0)) > self.search.locate(self.prior.value(0.0))
-        return rising, not rising
+            return 0.0
+        return 1.0 if self.search.locate(self.prior.value(1.0)) > self.search.locate(self.prior.value(0.0)) else -1.0
 
     def vanishes(self, value: float) -> bool:
         """Whether this is an sd, and a search that ends at `value` has found it to be zero."""

@@ -133,7 +133,7 @@ class Bayes:
         converged = self.converged
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
-            integral = integrate(self._explorer(method, objective), mode, curvature, self.chart.closed, tolerance)
+            integral = integrate(self._explorer(method, objective), mode, curvature, self.chart.sides, tolerance)
             converged = found and integral.converged and (converged or method is not LAPLACE)
         else:
             integral = _single(start, np.zeros((1, 0)), start.height)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from nestlap.arrays import Floats, Mask
+from nestlap.arrays import Floats
 from nestlap.inference.approximation import Unsettled
 from nestlap.inference.copula import Copula
 from nestlap.inference.search import Objective, Point, attempt, positive_definite
@@ -16,6 +16,7 @@ from nestlap.inference.thinning import thinned, tilted
 from nestlap.inference.warp import Warp
 
 _DEAR = 1e6  # operations in one evaluation
+_HEAVY = 0.002  # a weight in the final sample that is not taken on trust
 _MOST_KRIGED = 8  # hyperparameters; beyond them a copula is as accurate, and far cheaper
 _MOST_OBSERVATIONS = 1600  # heights and slopes in the surrogate, whose cost grows with their cube
 _MOST_BATCHES, _LEAST_EFFECTIVE = 8, 8  # of a copula's design, and the effective size that its points must reach
@@ -75,10 +76,10 @@ def star(explorer: Explorer, mode: Point, curvature: Floats, radius: float) -> t
     return points, inverse.T @ positive_definite(secant, 0.05) @ inverse
 
 
-def integrate(explorer: Explorer, mode: Point, curvature: Floats, closed: Mask, tolerance: float) -> Integral:
+def integrate(explorer: Explorer, mode: Point, curvature: Floats, sides: Floats, tolerance: float) -> Integral:
     """Explore a log posterior from near its mode. The clock plays no part, so a fit repeats exactly."""
     explore = _by_kriging if len(mode.z) <= _MOST_KRIGED else _by_copula
-    return explore(explorer, mode, curvature, Warp(closed, mode.z), tolerance)
+    return explore(explorer, mode, curvature, Warp(sides, mode.z), tolerance)
 
 
 def _by_kriging(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, tolerance: float) -> Integral:
@@ -99,12 +100,21 @@ def _by_kriging(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, 
             break
         wanted, missing = surrogate.least_known(batch, suspicion / len(points))
         # Where points are dear, a last batch that changed little outweighs some of the surrogate's cautious doubt.
-        if missing < tolerance * (4 if explorer.work > _DEAR and change < 0.4 * tolerance else 1):
+        if missing < tolerance * (4 if change < 0.4 * tolerance else 1):
             break
         points += explorer.visit(points, frame, wanted)
-        sample = Surrogate(warp, surrogate.frame, *_arrays(points), noise).sample(1024)
-        change = 0.5 * np.abs(sample.weights - surrogate.sample(1024).weights).sum()
-    sample = surrogate.sample(2048 if dimension == 1 else 8192)
+        surrogate = Surrogate(warp, surrogate.frame, *_arrays(points), noise)
+        sample, change = surrogate.sample(1024), surrogate.change(sample) if explorer.work > _DEAR else 1.0
+    count = 2048 if dimension == 1 else 8192
+    sample = surrogate.sample(count)
+    for _ in range(5):  # far from every point, the surrogate may give mass to a place that has none
+        heaviest = np.argsort(-sample.weights)[: 2 * dimension]
+        heaviest = heaviest[(sample.weights[heaviest] > _HEAVY) & surrogate.is_far(sample.u[heaviest])]
+        if not heaviest.size:
+            break
+        points += explorer.visit(points, frame, sample.z[heaviest])
+        surrogate = Surrogate(warp, surrogate.frame, *_arrays(points), noise)
+        sample = surrogate.sample(count)
     warped = Frame.fitted(sample.u, sample.weights)
     standard = warped.standard(warp(_arrays(points)[0]).u)
     # Every prediction pays for each point that is kept, and a large model's nodes hardly depend on which.

@@ -105,7 +105,7 @@ class MaximumLikelihood:
         fixed, z = sampling[self.problem.fixed], self.optimum.z[self.hyper]
         draws, errors = z[None], (axes @ root)[self.hyper]
         if len(z):
-            draws = _sampling_draws(z, errors, self.chart.closed.sum(axis=1) == 1)
+            draws = _sampling_draws(z, errors, self.chart.sides != 0)
         return Posterior.of(
             [Component.of(replace(found, mean=found.centre))._replace(fixed_covariance=fixed @ fixed.T)],
             weights=np.ones(1),

@@ -24,7 +24,7 @@ class Chart:
         self.held = np.array([parameter.fixed or 0.0 for parameter in parameters])
         free = [parameters[i] for i in self.free]
         self.maps: list[Coordinate] = [parameter.prior if priors else parameter.search for parameter in free]
-        self.closed = np.array([parameter.closed_ends() for parameter in free]).reshape(-1, 2)
+        self.sides = np.array([parameter.side() for parameter in free])
         self.start = np.array([each.locate(parameter.start) for each, parameter in zip(self.maps, free, strict=True)])
 
     def values(self, z: Floats) -> Floats:

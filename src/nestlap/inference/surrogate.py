@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, special
 
-from nestlap.arrays import Floats
+from nestlap.arrays import Floats, Mask
 from nestlap.inference.sobol import normal_points
 from nestlap.inference.warp import Warp
+
+_SURROUNDINGS = 0.6  # the sd of the proposal around an outpost
 
 
 class Frame(NamedTuple):
@@ -32,10 +34,11 @@ class Frame(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Weighted points from the surrogate, as z and as u, and the log of its integral."""
+    """Weighted points from the surrogate, as z and as u, with their falls, and the log of its integral."""
 
     z: Floats
     u: Floats
+    fall: Floats
     weights: Floats
     log_integral: float
 
@@ -57,6 +60,7 @@ class Surrogate:
         fall, gaussian = self.cushion + self.top - heights, self._gaussian(w)
         slopes = (-(gradients @ frame.root) / fall[:, None] - w / gaussian[:, None]) * self.reach
         self.points = w / self.reach
+        self.outposts = w[(gaussian - fall > 2) & (fall < 2 * self.cushion + 2)]  # far higher than the Gaussian is
 
         apart, (_, first, second) = self.points[:, None] - self.points, _kernel(self.points, self.points)
         between = first[:, None, :, None] * np.eye(dimension)[:, None]
@@ -95,22 +99,47 @@ class Surrogate:
         fall = self._gaussian(w) * np.exp(np.minimum(kriged, 30)) - self.cushion
         return np.maximum(fall, -1.0)  # the search has come near the top, so a peak far above it is spurious
 
+    def _proposal(self, count: int, stretch: float) -> tuple[Floats, Floats]:
+        """Rows of w, and the log of their number per unit volume.
+
+        Most are like the frame's, with longer tails. The rest surround the outposts, and so follow a ridge.
+        """
+        dimension, outposts = len(self.frame.centre), self.outposts
+        stretch *= dimension**-0.25
+        w = 1.1 * np.sinh(stretch * normal_points(count, dimension)) / stretch
+        if len(outposts):
+            around = _SURROUNDINGS * normal_points(2 ** max((count // 4 // len(outposts)).bit_length(), 1), dimension)
+            w = np.vstack([w, *(outposts[:, None] + around)])
+        normal = np.arcsinh(stretch * w / 1.1) / stretch
+        crowding = count * np.exp(-0.5 * normal**2 - 0.5 * np.log(1.1**2 + (stretch * w) ** 2)).prod(axis=1)
+        if len(outposts):
+            nearness = np.exp(squared_distances(w, outposts) / (-2 * _SURROUNDINGS**2)).sum(axis=1)
+            crowding += len(around) * nearness / _SURROUNDINGS**dimension
+        return w, np.log(crowding) - 0.5 * dimension * np.log(2 * np.pi)
+
     def _proposed(self, count: int, stretch: float) -> tuple[Floats, Floats, Floats, Floats]:
-        """Points like the frame's with longer tails, as z and as w, their falls, and their log importance ratios."""
-        dimension = len(self.frame.centre)
-        normal, stretch = normal_points(count, dimension), stretch * dimension**-0.25
-        w = 1.1 * np.sinh(stretch * normal) / stretch
-        log_proposal = -(0.5 * normal**2 + np.log(1.1 * np.sqrt(2 * np.pi) * np.cosh(stretch * normal))).sum(axis=1)
+        """The proposal's points within the bounds, as z and as w, their falls, and their log importance ratios."""
+        w, log_crowding = self._proposal(count, stretch)
         inside, z, known = self.warp.undo(self.frame.centre + w @ self.frame.root.T)
-        fall, log_volume = self._fall(w[inside]), np.linalg.slogdet(self.frame.root)[1] - np.log(count)
-        return z, w[inside], fall, self.top - fall + known + log_volume - log_proposal[inside]
+        fall, log_volume = self._fall(w[inside]), np.linalg.slogdet(self.frame.root)[1]
+        return z, w[inside], fall, self.top - fall + known + log_volume - log_crowding[inside]
 
     def sample(self, count: int) -> Sample:
         """An importance sample."""
-        z, w, _, ratios = self._proposed(count, 0.45)
+        z, w, fall, ratios = self._proposed(count, 0.45)
         weights = np.exp(ratios - ratios.max())
         u = self.frame.centre + w @ self.frame.root.T
-        return Sample(z, u, weights / weights.sum(), float(ratios.max() + np.log(weights.sum())))
+        return Sample(z, u, fall, weights / weights.sum(), float(ratios.max() + np.log(weights.sum())))
+
+    def change(self, earlier: Sample) -> float:
+        """The share of an earlier surrogate's mass that this one has moved."""
+        rise = earlier.fall - self._fall(self.frame.standard(earlier.u))
+        weights = special.softmax(np.log(earlier.weights + 1e-300) + rise)
+        return 0.5 * np.abs(weights - earlier.weights).sum()
+
+    def is_far(self, u: Floats) -> Mask:
+        """Whether rows of u lie more than half an sd from every point."""
+        return squared_distances(self.frame.standard(u), self.points * self.reach).min(axis=1) > 0.25
 
     def least_known(self, count: int, least_amplitude: float) -> tuple[Floats, float]:
         """The points where most mass may be missing, and how much may be in all, as a share of what is found."""
