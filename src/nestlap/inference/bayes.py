@@ -15,6 +15,7 @@ from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.propagation import propagate
 from nestlap.inference.search import Chart, Objective, Point, attempt, maximise
+from nestlap.inference.warp import Warp
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.parameters import Parameter
 from nestlap.workers import Workers
@@ -119,7 +120,7 @@ class Bayes:
             if error.constant:
                 reason = f"Laplace was off by {laplaces}; {method.description} {why}, "
                 reason += f"plus the error that {finest.description} found in it."
-                return method, *carrying(self._objective(method), point, best), reason
+                return method, *carrying(self._objective(method), point, best, Warp(self.chart.sides, z)), reason
         reason = f"Laplace was off by {laplaces}; {finest.description} {why}."
         return finest, self._objective(finest), _light(best), reason
 

@@ -17,6 +17,7 @@ from nestlap.inference.propagation import Propagated, propagate
 from nestlap.inference.search import Objective, Point
 from nestlap.inference.separation import SeparationCorrector
 from nestlap.inference.subjects import SubjectCorrector
+from nestlap.inference.warp import Warp
 
 
 class Method(NamedTuple):
@@ -101,10 +102,14 @@ def discrepancy(rough: Point, fine: Point, covariance: Floats) -> Discrepancy:
     return Discrepancy(shift, means, sds, abs(fine.height - rough.height), constant)
 
 
-def carrying(objective: Objective, rough: Point, fine: Point) -> tuple[Objective, Point]:
-    """A cheap objective plus its error as measured at one point, and its value there. Their states are components."""
+def carrying(objective: Objective, rough: Point, fine: Point, warp: Warp) -> tuple[Objective, Point]:
+    """A cheap objective plus its error as measured at one point, and its value there. Their states are components.
+
+    The error is taken as linear in the warped coordinates, so that it levels off as an sd nears zero.
+    """
     before, after, problem = Component.of(rough.state), Component.of(fine.state), fine.state.prior.problem
-    origin, rise, pull = fine.z, fine.height - rough.height, fine.gradient - rough.gradient
+    origin = warp(fine.z[None])
+    rise, pull = fine.height - rough.height, (fine.gradient - rough.gradient) / origin.slopes[0]
     old, new = before.sites.curvature, after.sites.curvature
     stiffening = np.clip(np.divide(new, old, out=np.ones(len(old)), where=old * new > 0), 0.1, 10)
     roots = [inverse_root(each.fixed_covariance)[0] for each in (after, before)]
@@ -119,6 +124,8 @@ def carrying(objective: Objective, rough: Point, fine: Point) -> tuple[Objective
             skew=after.skew,
             fixed_covariance=widening @ own.fixed_covariance @ widening.T,
         )
-        return Point(point.z, point.height + rise + float(pull @ (point.z - origin)), point.gradient + pull, state)
+        at = warp(point.z[None])
+        height = point.height + rise + float(pull @ (at.u - origin.u)[0])
+        return Point(point.z, height, point.gradient + pull * at.slopes[0], state)
 
     return lambda z, near: carried(objective(z, near)), carried(replace(rough, state=before))
