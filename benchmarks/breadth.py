@@ -17,7 +17,6 @@ import measuring
 from measuring import WORKLOADS, duration, emit, header, row, timed
 
 ROWS = {"small": 500, "large": 50_000}
-NEW_ROWS = 1_000_000
 GROUPED = "x + (1 | g)"
 ACCESSORS = ("predict", "loo", "loo(group=)", "check", "plot", "save", "load")
 FAMILIES = ("gaussian", "binomial", "negbin", "gamma", "beta", "lognormal", "student_t", "betabinomial", "tweedie")
@@ -214,7 +213,7 @@ def time_new_rows(file, path, rows):
 
 def accessors(args):
     """Print the accessors' table, and yield each gap with its description."""
-    rows = round(NEW_ROWS * args.scale)
+    rows = args.new_rows
     print(header("Workload", "Fit", *ACCESSORS, f"{rows:,} new rows", "Their memory", "Fault"))
     for name in args.workloads:
         file = measuring.data_file(name, args)
@@ -242,6 +241,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="M", help="%(choices)s")
     parser.add_argument("--sizes", nargs="+", choices=ROWS, default=list(ROWS), help=f"in rows, {ROWS}")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--new-rows", type=int, default=1_000_000, help="how many new rows to predict")
     parser.add_argument("--worst", type=int, default=20, help="how many gaps to list for each part")
     parser.set_defaults(seed=1)
     args = parser.parse_args()
