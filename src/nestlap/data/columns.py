@@ -12,11 +12,12 @@ from nestlap.arrays import Floats
 from nestlap.errors import ModelError, show, warn
 
 _NUMBER_OBJECTS = {"integer": "Int64", "floating": float, "mixed-integer-float": float, "decimal": float}
-_DRESSED_NUMBER = re.compile(r"[<>]?\s?[-+−]?[$€£]?\s?[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s?[%$€£]?")
+_DRESSED_NUMBER = re.compile(r"[<>]?\s?[-+]?[$€£]?\s?[.,]?\d[\d.,' \xa0]*([eE][-+]?\d+)?\s?[%$€£]?")
 _MISSING_WORD = re.compile(r"n[./]?[ad]\.?|nan|null|missing|[-–—.?*]+|#.+", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]*,\d+([eE][-+]?\d+)?")
+_WITH_COMMA = re.compile(r"[-+]?[\d.]*,\d[\d.,]*([eE][-+]?\d+)?")
 _MEASUREMENT = re.compile(r"[-+]?\d*[.,]\d+\s?[^\d\s]{1,6}|\d{1,4}([-/.])\d\d?\1\d{1,4}([ T]\d.*)?")  # or a date
 _BLANKS = ("", "nan", "<NA>", "NaT")  # the last three are what .astype(str) makes of a missing value
+_INVISIBLE = dict.fromkeys(map(ord, "\0\xad\u200b\u200e\u200f\ufeff"))
 _FEW_LEVELS = 20
 
 
@@ -133,9 +134,14 @@ def require_comparable(column: pd.Series, label: str) -> None:
         raise ModelError(f"{column.name!r} never equals {label!r}, but holds {show(twins)}. Spell them alike.")
 
 
+def as_seen(label: str) -> str:
+    """A label without what the eye cannot tell: odd or doubled spaces, invisible marks and the encoding of accents."""
+    return " ".join(unicodedata.normalize("NFC", label).translate(_INVISIBLE).split())
+
+
 def folded(label: object) -> str:
-    """A label without what people vary by accident: case, spaces, the encoding of accents and leading zeros."""
-    return "".join(unicodedata.normalize("NFKC", str(label)).split()).casefold().lstrip("0")
+    """A label without what people vary by accident: case, spaces, leading zeros and what is invisible."""
+    return as_seen(str(label)).replace(" ", "").casefold().lstrip("0")
 
 
 def warn_of_case(column: pd.Series) -> None:
@@ -163,13 +169,13 @@ def _blanks(labels: pd.Index) -> list[str]:
 def _read(column: pd.Series) -> tuple[Any, pd.Index, Floats]:
     """Each row's code, the distinct values as text, and the numbers that they spell or NaN."""
     codes, distinct = pd.factorize(column)
-    labels = pd.Index([str(value).strip() for value in distinct.tolist()], dtype=object)
+    labels = pd.Index([str(value).strip().replace("−", "-") for value in distinct.tolist()], dtype=object)
     spelled = pd.notna(pd.to_numeric(labels.to_numpy(), errors="coerce"))
     return codes, labels, np.where(spelled, labels, np.nan).astype(float)  # to_numeric itself can lose the last digit
 
 
 def _not_numbers(column: pd.Series, bad: list[str], alternative: str) -> ModelError:
-    others = [label for label in bad if not _DECIMAL_COMMA.fullmatch(label)]
+    others = [label for label in bad if not _WITH_COMMA.fullmatch(label)]
     remedy = "Correct them, or make them missing with pandas.to_numeric(..., errors='coerce')."
     if len(others) < len(bad):
         remedy = "Read the file with decimal=',' for decimal commas, or thousands=',' for thousands separators."

@@ -13,7 +13,7 @@ import pandas as pd
 
 from nestlap.data.columns import holds_numbers, is_text, numeric, require_comparable, stripped, tidy
 from nestlap.data.frames import absent, column_of
-from nestlap.data.grammar import require_brief, unreadable
+from nestlap.data.grammar import unreadable
 from nestlap.data.transforms import KNOWN, OTHERS
 from nestlap.errors import ModelError, unknown
 
@@ -40,7 +40,6 @@ class Code:
     """Python code in which backticks quote the names of columns."""
 
     def __init__(self, text: str) -> None:
-        require_brief(text)
         self._quoted: dict[str, str] = {}
         try:
             self.tree = ast.parse(_STRING_OR_BACKTICKS.sub(self._stand_in, text).strip(), mode="eval").body

@@ -3,7 +3,6 @@
 import keyword
 import re
 from functools import lru_cache
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -43,17 +42,9 @@ def unreadable(text: str, error: Exception) -> ModelError:
     return ModelError(f"Cannot read {text.strip()!r:.200} as part of a formula: {reason}.")
 
 
-def require_brief(text: str) -> None:
-    """Refuse text that is too long, or nested too deeply, to be parsed quickly."""
-    limits.require_at_most(len(text), limits.FORMULA_LENGTH, "characters in its formula", "Shorten the names.")
-    depth = max(accumulate((char in "([{") - (char in ")]}") for char in text), default=0)
-    limits.require_at_most(depth, limits.FORMULA_DEPTH, "nested brackets", "Compute the expression as a column.")
-
-
 @lru_cache(maxsize=256)
 def terms_of(text: str) -> tuple[tuple[Variable, ...], ...]:
     """The terms of a one-sided formula in formulaic's order, each as its factors. The intercept has none."""
-    require_brief(text)
     try:
         tree = _PARSER.get_ast(_KEYWORD.sub(r"_keyword_\1_", text))
         _require_modest(tree)
@@ -106,11 +97,13 @@ def _require_modest(tree: Any) -> None:
     for node in nodes:
         nodes.extend(node.args if isinstance(node, ASTNode) else ())
     counts: dict[int, int] = {}
+    widths: dict[int, int] = {}
     for node in reversed(nodes):
-        count = 1
+        count = width = 1
         if isinstance(node, ASTNode):
             sizes, symbol = [counts[id(part)] for part in node.args], node.operator.symbol
             count = sum(sizes)
+            width = (sum if symbol in (":", "*", "/", "in") else max)(widths[id(part)] for part in node.args)
             if symbol in (":", "*"):
                 count = sizes[0] * sizes[1] + (count if symbol == "*" else 0)
             elif symbol in ("**", "^"):
@@ -122,4 +115,5 @@ def _require_modest(tree: Any) -> None:
                     )
                 count = sizes[0] ** min(int(str(power)), 64)
         limits.require_at_most(count, 4 * limits.COEFFICIENTS, "terms to expand", "Use fewer interactions.")
-        counts[id(node)] = count
+        limits.require_at_most(width, limits.FORMULA_DEPTH, "factors in one term", "Use fewer interactions.")
+        counts[id(node)], widths[id(node)] = count, width

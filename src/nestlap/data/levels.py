@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from nestlap.arrays import Ints
-from nestlap.data.columns import tidy
+from nestlap.data.columns import as_seen, tidy
 
+_UNTIDY = r"[^!-~ ]|^ | $|  "
 _POINT_ZERO = r"^(-?\d+)\.0+$"
 
 
@@ -25,7 +26,7 @@ def canonical(labels: Any) -> pd.Index:
 class Levels:
     """The observed combinations of one or more columns of labels, in sorted order.
 
-    Categoricals keep their own order. Spellings of a label that differ only by the spaces around it are merged.
+    Categoricals keep their own order. Spellings of a label that look alike, as with a stray space, are merged.
 
     Parameters
     ----------
@@ -85,7 +86,7 @@ def distinct(column: pd.Series) -> tuple[Ints, pd.Index]:
         return codes, labels
     merged, _ = pd.factorize(keys, sort=not isinstance(column.dtype, pd.CategoricalDtype))
     kept = labels[np.unique(merged, return_index=True)[1]]
-    return merged[codes], pd.Index([label.strip() if isinstance(label, str) else label for label in kept])
+    return merged[codes], pd.Index([as_seen(label) if isinstance(label, str) else label for label in kept])
 
 
 def match(column: pd.Series, known: pd.Index) -> Ints:
@@ -108,7 +109,8 @@ def _spell(label: Any) -> str:
 
 
 def _keys(labels: pd.Index) -> pd.Index:
-    return canonical(labels.str.strip() if labels.inferred_type == "string" else labels).str.strip()
+    text = labels if labels.inferred_type == "string" else canonical(labels)
+    return canonical(text.map(as_seen) if text.str.contains(_UNTIDY).any() else text)
 
 
 def _combine(columns: Sequence[Ints]) -> Ints:

@@ -29,7 +29,7 @@ def _bounded(transform: Callable[..., Any]) -> Callable[..., Any]:
     def bounded(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind_partial(*args, **kwargs).arguments
         columns = given.get("df") or np.size(given.get("knots", ()))
-        limits.require_at_most(given.get("degree", 0), limits.DEGREE, "degrees in a basis", "Use a smooth, s(x).")
+        limits.require_at_most(int(given.get("degree", 0)), limits.DEGREE, "degrees in a basis", "Use a smooth, s(x).")
         limits.require_at_most(columns, limits.SPLINE_COLUMNS, "columns in a spline", "Use a smooth, s(x).")
         return transform(*args, **kwargs)
 

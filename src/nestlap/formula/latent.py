@@ -143,6 +143,8 @@ def _column(node: ast.expr, code: Code, text: str) -> str:
 
 
 def _option(node: ast.expr, code: Code, text: str, scope: Mapping[str, Any]) -> Any:
+    if sum(isinstance(part, ast.Pow | ast.LShift) for part in ast.walk(node)) > 1:  # 9**9**9 would take hours
+        raise ModelError(f"In {text}, {code.text(node)} has several powers. Compute it first, and give its name.")
     try:
         return eval(code.text(node), {"np": np, "pi": np.pi}, scope)
     except NameError as error:

@@ -4,14 +4,16 @@ import ast
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
+from nestlap import limits
 from nestlap.data import quoted
 from nestlap.data.expressions import Code, with_keywords_quoted
-from nestlap.data.grammar import require_brief, terms_of, unreadable
+from nestlap.data.grammar import terms_of, unreadable
 from nestlap.errors import ModelError
 from nestlap.formula.latent import TERMS, Latent
 from nestlap.terms.grouped import Grouped
@@ -85,7 +87,9 @@ def expand_dot(fixed: str, unused: Iterable[str]) -> str:
 def _checked(text: object, what: str, example: str) -> str:
     if not isinstance(text, str):
         raise ModelError(f"{what} must be text such as {example!r}, not {text!r:.60}.")
-    require_brief(text)
+    limits.require_at_most(len(text), limits.FORMULA_LENGTH, "characters in its formula", "Shorten the names.")
+    depth = max(accumulate((char in "([{") - (char in ")]}") for char in text), default=0)
+    limits.require_at_most(depth, limits.FORMULA_DEPTH, "nested brackets", "Compute the expression as a column.")
     return text
 
 

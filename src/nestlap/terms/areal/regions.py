@@ -9,7 +9,7 @@ from scipy.sparse import csgraph
 
 from nestlap.arrays import Ints
 from nestlap.data import Levels, canonical
-from nestlap.data.columns import folded
+from nestlap.data.columns import as_seen, folded
 from nestlap.errors import ModelError, show
 from nestlap.terms.areal.adjacency import Graph, counted
 
@@ -44,7 +44,7 @@ class Regions:
             column = pd.concat([column, others.dropna()], ignore_index=True)
         self.column, seen = str(column.name), Levels(column.to_frame())
         if seen.size < len(spellings := pd.Index(column.unique())):
-            _require_alike(self.column, [label for label in spellings if str(label) != str(label).strip()], seen.index)
+            _require_alike(self.column, [label for label in spellings if str(label) != as_seen(str(label))], seen.index)
         if graph.naming == "none":
             labels = _matrix_labels(len(graph.labels), column, seen.index)
         else:
