@@ -17,6 +17,7 @@ Duration: TypeAlias = float | str
 Kind: TypeAlias = Literal["numbers", "dates", "durations", "ordered categories"]
 
 _DAY = np.timedelta64(1, "D")
+_MONTH = np.timedelta64(1, "M")
 _DAYS_IN_MONTH = 365.25 / 12
 _UNITS = {
     "months": {r"years?|yrs?|y|ye|ys": 12.0, r"quarters?|q|qe|qs": 3.0, r"months?|mo|(?-i:M|ME|MS)": 1.0},
@@ -234,15 +235,15 @@ class TimeAxis:
             seconds, origin = times.astype("M8[s]"), self._origin.astype("M8[s]")
             return (seconds - origin) / _DAY + (times - seconds) / _DAY
         month = times.astype("M8[M]")
-        month = np.where(self._days_past(times, month) < 0, month - 1, month)
-        past, until = self._days_past(times, month), -self._days_past(times, month + 1)
+        month = np.where(self._days_past(times, month) < 0, month - _MONTH, month)
+        past, until = self._days_past(times, month), -self._days_past(times, month + _MONTH)
         return (month - self._origin.astype("M8[M]")).astype(float) + past / (past + until)
 
     def _days_past(self, times: np.ndarray, month: np.ndarray) -> Floats:
         """Days since the moment in `month` at which the fitted dates fall."""
         first = month.astype("M8[D]")
-        day = np.minimum(self._day, ((month + 1).astype("M8[D]") - first).astype(int))
-        return (times - (first + day - 1)) / _DAY - self._hour
+        day = np.minimum(self._day, ((month + _MONTH).astype("M8[D]") - first).astype(int))
+        return (times - (first + (day - 1) * _DAY)) / _DAY - self._hour
 
 
 def _distinct(column: pd.Series) -> tuple[np.ndarray | slice, pd.Series]:
