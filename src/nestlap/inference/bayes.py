@@ -8,9 +8,10 @@ import numpy as np
 
 from nestlap.arrays import Floats, Ints
 from nestlap.inference.approximation import Approximation, Unsettled
+from nestlap.inference.carrying import Carried
 from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, star
 from nestlap.inference.laplace import average_information, laplace
-from nestlap.inference.methods import LAPLACE, PROPAGATION, Method, carrying, discrepancy, with_corrections
+from nestlap.inference.methods import LAPLACE, PROPAGATION, Method, discrepancy, with_corrections
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.propagation import propagate
@@ -21,6 +22,7 @@ from nestlap.parameters import Parameter
 from nestlap.workers import Workers
 
 _NEAR_THE_MODE = 0.01  # a squared distance in posterior sds; the design makes up the rest
+_DEAR = 1e8  # operations in a correction, above which it is made at a few points and carried to the rest
 _WIDE = 0.15  # a posterior sd, in prior sds, over which a method's error changes markedly
 
 
@@ -118,11 +120,21 @@ class Bayes:
             error = discrepancy(point, best, np.linalg.inv(self.curvature))
             laplaces = error if method is LAPLACE else laplaces
             if error.constant:
-                reason = f"Laplace was off by {laplaces}; {method.description} {why}, "
-                reason += f"plus the error that {finest.description} found in it."
-                return method, *carrying(self._objective(method), point, best, Warp(self.chart.sides, z)), reason
-        reason = f"Laplace was off by {laplaces}; {finest.description} {why}."
-        return finest, self._objective(finest), _light(best), reason
+                return self._carrying(method, finest, [_light(point)], [_light(best)], f"Laplace was off by {laplaces}")
+        reason, objective = f"Laplace was off by {laplaces}", self._objective(finest)
+        if finest.extra_work < _DEAR:
+            return finest, objective, _light(best), f"{reason}; {finest.description} {why}."
+        mode, curvature, _ = maximise(objective, _light(best), self.curvature, 0.5, 3 * finest.noise)
+        fine, self.curvature = star(self._explorer(finest, objective), mode, curvature, np.sqrt(3))
+        rough = self.workers.map(lambda point: self._objective(PROPAGATION)(point.z, point), fine, self.problem.work)
+        return self._carrying(PROPAGATION, finest, rough, fine, reason)
+
+    def _carrying(
+        self, method: Method, finest: Method, rough: list[Point], fine: list[Point], reason: str
+    ) -> tuple[Method, Objective, Point, str]:
+        carried = Carried(self.problem, self._objective(method), rough, fine, Warp(self.chart.sides, fine[0].z))
+        reason = f"{reason}; {method.description} was used, plus the error that {finest.description} found in it."
+        return method, carried, carried.start, reason
 
     def _explorer(self, method: Method, objective: Objective) -> Explorer:
         spread = partial(self.workers.map, work=self.problem.work + method.extra_work)

@@ -100,32 +100,3 @@ def discrepancy(rough: Point, fine: Point, covariance: Floats) -> Discrepancy:
     drift = np.linalg.norm(pull * covariance.diagonal())
     constant = bool(drift < 0.06 and shift < 3 and means * width < 0.04 and sds * max(width, 0.1) < 0.015)
     return Discrepancy(shift, means, sds, abs(fine.height - rough.height), constant)
-
-
-def carrying(objective: Objective, rough: Point, fine: Point, warp: Warp) -> tuple[Objective, Point]:
-    """A cheap objective plus its error as measured at one point, and its value there. Their states are components.
-
-    The error is taken as linear in the warped coordinates, so that it levels off as an sd nears zero.
-    """
-    before, after, problem = Component.of(rough.state), Component.of(fine.state), fine.state.prior.problem
-    origin = warp(fine.z[None])
-    rise, pull = fine.height - rough.height, (fine.gradient - rough.gradient) / origin.slopes[0]
-    old, new = before.sites.curvature, after.sites.curvature
-    stiffening = np.clip(np.divide(new, old, out=np.ones(len(old)), where=old * new > 0), 0.1, 10)
-    roots = [inverse_root(each.fixed_covariance)[0] for each in (after, before)]
-    widening = np.linalg.solve(roots[0].T, roots[1].T)  # takes one covariance of the coefficients to the other
-
-    def carried(point: Point) -> Point:
-        own: Component = point.state
-        eta = problem.predictor(own.centre)
-        state = own._replace(
-            mean=own.mean + after.mean - before.mean,
-            sites=Sites.through(eta, own.sites.slope(eta), own.sites.curvature * stiffening),
-            skew=after.skew,
-            fixed_covariance=widening @ own.fixed_covariance @ widening.T,
-        )
-        at = warp(point.z[None])
-        height = point.height + rise + float(pull @ (at.u - origin.u)[0])
-        return Point(point.z, height, point.gradient + pull * at.slopes[0], state)
-
-    return lambda z, near: carried(objective(z, near)), carried(replace(rough, state=before))
