@@ -18,7 +18,7 @@ _STIRLING_DERIVATIVES = [(-1) ** k * special.poch([1, 3, 5, 7, 9], k) * _STIRLIN
 
 def capped_exp(x: Floats) -> Floats:
     """exp(x), held level far beyond any fit, so that a search's wildest step stays finite."""
-    result = np.minimum(x, LARGEST_EXPONENT, out=np.empty(np.shape(x)))
+    result = np.minimum(x, LARGEST_EXPONENT, out=np.empty_like(x, dtype=float))
     return np.exp(result, out=result)
 
 
