@@ -107,6 +107,12 @@ def test_a_misspelled_keyword_lists_the_valid_ones(clean):
         nl.temporal_rw1("t", cyclical=True)
     with pytest.raises(TypeError, match=r"Did you mean 'type'.*'interval'"):
         clean.predict(typ="response")
+    with pytest.raises(ModelError, match=r"Did you mean 'family'"):
+        nl.fit("count ~ x", ROWS, famly="poisson")
+    with pytest.raises(ModelError, match=r"Did you mean 'threads'"):
+        nl.Control(thread=1)
+    with pytest.raises(ModelError, match="seed must be a whole number"):
+        clean.sample(2, seed="a")
 
 
 @pytest.mark.parametrize(
@@ -205,6 +211,14 @@ def test_a_marginal_prediction_needs_the_slopes_but_not_the_groups():
 def test_an_exposure_without_its_log_is_pointed_out(name):
     with pytest.warns(ModelWarning, match=rf"offset\(log\({name}\)\)"):
         result = nl.fit(f"count ~ offset({name})", ROWS.assign(**{name: 6.0 * (ROWS.n - 1)}), "poisson")
+    assert np.isfinite(result.summary()).all(axis=None)
+
+
+@pytest.mark.parametrize("largest", [200, 1e5])
+def test_a_raw_exposure_does_not_overflow(largest):
+    rows = ROWS.assign(area=np.linspace(0.1, 1, len(ROWS)) * largest)
+    with pytest.warns(ModelWarning, match=r"offset\(log\(area\)\)"):
+        result = nl.fit("count ~ x + offset(area)", rows, "poisson")
     assert np.isfinite(result.summary()).all(axis=None)
 
 

@@ -86,7 +86,7 @@ def test_units_of_the_response(case, unit, origin):
     assert_allclose(changed.hyper().iloc[0] / unit, clean(case).hyper().iloc[0], rtol=1e-4)
 
 
-@pytest.mark.parametrize("mode", ["nested_laplace"])
+@pytest.mark.parametrize("mode", ["nested_laplace", "auto"])
 @pytest.mark.parametrize("unit", [1e-8, 1e8])
 def test_units_of_a_heavy_tailed_response(mode, unit):
     changed = fit("rw1", "student_t", ROWS.assign(real=unit * ROWS.real), mode=mode)

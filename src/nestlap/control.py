@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from nestlap.errors import ModelError, unknown
+from nestlap.errors import ModelError, lists_its_options, unknown
 
 _SOLVERS = ("builtin", "cholmod")
 
@@ -43,6 +43,9 @@ class Control:
             raise ModelError(f"tolerance must be a positive number, such as 0.04, not {self.tolerance!r}.")
         if not isinstance(self.progress, bool):
             raise ModelError(f"progress must be True or False, not {self.progress!r}.")
+
+
+Control.__init__ = lists_its_options(Control.__init__)  # type: ignore[method-assign]
 
 
 def require_whole(value: object, name: str, least: int) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from nestlap.assembly import Assembly, assemble
 from nestlap.control import Control
-from nestlap.errors import ModelError, unknown, warn
+from nestlap.errors import ModelError, lists_its_options, unknown, warn
 from nestlap.inference.approximation import Unsettled
 from nestlap.inference.bayes import Bayes
 from nestlap.inference.maximum_likelihood import MaximumLikelihood
@@ -30,6 +30,7 @@ _MOST_REFINEMENTS = 4
 _SEPARATED = 1e4  # a variance of the predictor that only a likelihood with no maximum leaves
 
 
+@lists_its_options
 def fit(
     formula: str,
     data: Any,
@@ -83,13 +84,13 @@ def fit(
     terms = {"temporal": temporal, "spatial": spatial, "latent": latent}
     rows = {"trials": trials, "weights": weights, "zero_inflation": zero_inflation}
     return fit_in_scope(
-        callers_scope(), formula, data, family, **terms, **rows, priors=priors, mode=mode, control=control
+        callers_scope(3), formula, data, family, **terms, **rows, priors=priors, mode=mode, control=control
     )
 
 
-def callers_scope() -> Mapping[str, Any]:
-    """The names that the caller of the calling function can see."""
-    frame = sys._getframe(2)
+def callers_scope(depth: int = 2) -> Mapping[str, Any]:
+    """The names that can be seen so many calls up: by default, by the caller of the calling function."""
+    frame = sys._getframe(depth)
     return ChainMap(dict(frame.f_locals), frame.f_globals)
 
 

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextvars import ContextVar, Token
 from functools import cache
 from typing import Any, TypeVar
@@ -77,6 +77,7 @@ class Workers:
         self._pool: ThreadPoolExecutor | None = None
         self._token: Token[Workers | None] | None = None
         self._steps, self._lock, self._blas_threads = 0, threading.Lock(), 1
+        self._closed = False
 
     def __enter__(self) -> "Workers":
         if outer := _CURRENT.get():
@@ -89,8 +90,9 @@ class Workers:
         if self._token is None:
             return
         _CURRENT.reset(self._token)
+        self._closed = True
         if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)  # an interrupt waits for the running tasks alone
+            self._pool.shutdown(cancel_futures=True)
         _LIMIT.release()
         if self._bar is not None:
             self._bar.close()
@@ -116,7 +118,7 @@ class Workers:
         """The task's result for each item, in order, where one task takes about `work` operations."""
         items = list(items)
         if self.threads == 1 or len(items) < 2 or work < _WORTH_A_THREAD or getattr(_THREAD, "pooled", False):
-            return [task(item) for item in items]
+            return [task(item) for item in items if self._running()]
         self._pool = self._pool or ThreadPoolExecutor(self.threads, initializer=self._adopt)
         if self._blas_threads == 1:
             return list(self._pool.map(task, items))
@@ -124,6 +126,12 @@ class Workers:
         results = list(self._pool.map(task, items))
         _LIMIT.lend(self._blas_threads)
         return results
+
+    def _running(self) -> bool:
+        """End a task that an interrupt has left behind."""
+        if self._closed:
+            raise CancelledError
+        return True
 
     def _adopt(self) -> None:
         _THREAD.pooled = True

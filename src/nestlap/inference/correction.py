@@ -23,6 +23,8 @@ class Correction:
     ----------
     log_mass : float
         To the log evidence.
+    integrated : ndarray
+        1 at the nodes on which no force is left but the noise of the draws.
     nodes : ndarray
         To the mean of the nodes that were integrated over.
     slope, curvature, skew : ndarray
@@ -33,6 +35,7 @@ class Correction:
     """
 
     log_mass: float
+    integrated: Floats
     nodes: Floats
     slope: Floats
     curvature: Floats
@@ -48,7 +51,7 @@ def corrected(propagated: Propagated, correctors: Sequence[Corrector]) -> Approx
     """EP's approximation with its correctors applied, and their effect passed on to all the other nodes."""
     before, here = propagated.approximation, propagated.gaussian
     prior, problem = before.prior, before.prior.problem
-    sizes = problem.size, len(here.eta), len(here.eta), len(here.eta), len(prior.entries), len(prior.family_values)
+    sizes = *[problem.size] * 2, *[len(here.eta)] * 3, len(prior.entries), len(prior.family_values)
     change = Correction(0.0, *map(np.zeros, sizes))
     for corrector in correctors:
         corrector(propagated, change)
@@ -57,8 +60,8 @@ def corrected(propagated: Propagated, correctors: Sequence[Corrector]) -> Approx
     curvature = here.sites.curvature + np.maximum(change.curvature, -0.95 * np.abs(here.sites.curvature))
     sites, covariance = Sites.through(problem.predictor(moved), slope, curvature), prior.covariance(curvature)
     force = problem.design.transpose_times(slope) - prior.times(moved)
-    response = covariance.solve(force)
-    centre, log_evidence = moved + response, before.log_evidence + change.log_mass + 0.5 * force @ response
+    centre, left = moved + covariance.solve(force), force * (1 - change.integrated)
+    log_evidence = before.log_evidence + change.log_mass + 0.5 * left @ covariance.solve(left)
     score = prior.score(prior.covariances(covariance) + change.covariances, centre, np.zeros(problem.size))
     gradient = np.concatenate([score, before.gradient[problem.family_values] + change.family_score])
     skew = before.skew + change.skew

@@ -88,11 +88,20 @@ def _mode(
         return here, curvature, covariance, covariance.solve(here.gradient)  # refines a badly conditioned solve
     if start is not None:
         return _newton(prior, _iterate(prior, start, tilt), tilt, stale, tolerance)
-    start, _, stale = _least_squares(prior, problem.likelihood.start())
-    here, centre = _iterate(prior, start, tilt), _iterate(prior, np.zeros(problem.size), tilt)
-    if not here.height > centre.height:  # an outlier has thrown the first step
-        return _newton(prior, centre, tilt, None, tolerance)
+    here, stale = _cold_start(prior, tilt)
     return _newton(prior, here, tilt, stale, tolerance)
+
+
+def _cold_start(prior: Prior, tilt: Floats) -> tuple[_Iterate, Covariance | None]:
+    """A step of least squares or, where an outlier or a wild offset has thrown that, the best of a few levels."""
+    problem, working = prior.problem, prior.problem.likelihood.start()
+    start, curvature, covariance = _least_squares(prior, working)
+    here, levels, gaps = _iterate(prior, start, tilt), [np.zeros(problem.size)], working - problem.offset
+    if np.ptp(problem.offset) > 50:
+        unit = covariance.solve(problem.design.transpose_times(curvature))  # raises every row by about 1
+        levels += [gaps.min() * unit, gaps.max() * unit]
+    level = max((_iterate(prior, x, tilt) for x in levels), key=lambda each: each.height)
+    return (here, covariance) if here.height > level.height else (level, None)
 
 
 def laplace(

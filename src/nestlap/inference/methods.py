@@ -83,10 +83,11 @@ def discrepancy(rough: Point, fine: Point, covariance: Floats) -> Discrepancy:
     It looks at every coefficient, and at all but the worst hundredth of the predictors.
     """
     problem = fine.state.prior.problem
+    least = 1e-12 * problem.likelihood.width(fine.state.prior.family_values) ** 2
 
     def variances(found: Approximation) -> Floats:
         fixed = found.covariance.columns(problem.fixed)[problem.fixed].diagonal()
-        return np.concatenate([fixed, found.covariance.variances(problem.design, fitted=True)]) + 1e-12
+        return np.concatenate([fixed, found.covariance.variances(problem.design, fitted=True)]) + least
 
     def worst(misses: Floats) -> float:
         fixed, rows = np.split(np.abs(misses), [len(problem.fixed)])

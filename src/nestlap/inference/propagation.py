@@ -29,7 +29,8 @@ def _gaussian(prior: Prior, sites: Sites) -> Gaussian:
     """The prior times the sites."""
     problem, covariance = prior.problem, prior.covariance(sites.curvature)
     centre = covariance.solve(problem.design.transpose_times(sites.slope(problem.offset)))
-    sd = np.sqrt(np.maximum(covariance.variances(problem.design, fitted=True), 1e-12))
+    least = 1e-6 * problem.likelihood.width(prior.family_values)
+    sd = np.maximum(np.sqrt(covariance.variances(problem.design, fitted=True)), least)
     return Gaussian(sites, covariance, centre, problem.predictor(centre), sd)
 
 

@@ -5,16 +5,25 @@ from functools import lru_cache
 import numpy as np
 from scipy import special
 
-from nestlap.arrays import Floats
+from nestlap.arrays import Floats, Ints
+
+
+@lru_cache(maxsize=64)
+def _digits(count: int, dimension: int) -> Ints:
+    """A scrambled Sobol sequence, as 30-bit integers."""
+    from scipy.stats import qmc  # slow to import, and not every fit needs it
+
+    return (qmc.Sobol(dimension, rng=0).random(count) * 2**30).astype(np.int32)
 
 
 @lru_cache(maxsize=256)
 def normal_points(count: int, dimension: int, seed: int = 0) -> Floats:
-    """Quasi-random standard normal points in mirrored pairs, for a count that is a power of two."""
-    from scipy.stats import qmc  # slow to import, and not every fit needs it
+    """Quasi-random standard normal points in mirrored pairs, for a count that is a power of two.
 
-    half = count // 2
-    uniform = qmc.Sobol(dimension, rng=seed).random(half) + 2.0**-31
+    A seed shifts the sequence digit by digit, which keeps it as even and costs far less than a new scramble.
+    """
+    half, shift = count // 2, np.random.default_rng(seed).integers(2**30, size=dimension)
+    uniform = ((_digits(half, -(-dimension // 16) * 16)[:, :dimension] ^ shift) + 0.5) / 2**30
     uniform[:, 0] = 0.5 + (np.floor(uniform[:, 0] * half) + 0.5) / count  # a midpoint rule in the first coordinate
     points = special.ndtri(uniform)
     points = np.vstack([points, -points])

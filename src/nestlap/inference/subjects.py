@@ -1,7 +1,6 @@
 """Correct expectation propagation subject by subject, by quasi-Monte Carlo over each subject's own nodes."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import cycle
 from typing import NamedTuple
 
@@ -10,38 +9,17 @@ from scipy import sparse
 
 from nestlap.arrays import Floats, Ints
 from nestlap.inference.correction import Correction
-from nestlap.inference.covariance import inverse_root
 from nestlap.inference.problem import Problem
 from nestlap.inference.propagation import Propagated
-from nestlap.inference.sobol import normal_points
+from nestlap.inference.subject_draws import Draws, Moments, moments, subject_draws
 from nestlap.likelihood import Likelihood
 from nestlap.workers import spread
 
 # A larger subject keeps EP's answer: so many rows make its posterior nearly Gaussian.
 _MOST_ROWS, _MOST_NODES = 200, 48
-_DRAWS = 64, 128, 256, 256, 512  # for a subject of 1, 2, ... nodes; a small study gets up to four times as many
-_ELEMENTS = 2**16  # of one batch of draws × rows × subjects
-
-
-class _Draws(NamedTuple):
-    z: Floats  # draws × nodes
-    log_weights: Floats  # of the standard normal, relative to the proposal
-    squares: Floats  # z zᵀ, flattened
-    noise: Floats  # draws × rows
-
-
-@lru_cache(maxsize=128)
-def _draws(count: int, nodes: int, rows: int, seed: int) -> _Draws:
-    """Draws with long tails, above all in the first directions, that give a Gaussian's two moments exactly."""
-    normal = normal_points(count, nodes + rows, seed)
-    stretch = np.maximum(0.55 * 0.6 ** np.arange(nodes), 0.12)
-    z = np.sinh(stretch * normal[:, :nodes]) / stretch
-    log_weights = (0.5 * (normal[:, :nodes] ** 2 - z**2) + np.log(np.cosh(stretch * normal[:, :nodes]))).sum(axis=1)
-    log_weights -= np.log(np.exp(log_weights).sum())
-    weights = np.exp(log_weights)
-    z = z @ inverse_root((z.T * weights) @ z)[0]
-    noise = normal[:, nodes:] - z @ ((z.T * weights) @ normal[:, nodes:])
-    return _Draws(z, log_weights, (z[:, :, None] * z[:, None]).reshape(count, -1), noise / np.sqrt(weights @ noise**2))
+_DRAWS = 64, 128, 256, 256, 512  # for a subject of 1, 2, ... nodes; a small study gets more
+_ELEMENTS = 2**15  # of one part's subjects × rows × draws, which then stays in cache
+_MOST_PARTS = 16  # in a batch
 
 
 class _Batch(NamedTuple):
@@ -52,8 +30,7 @@ class _Batch(NamedTuple):
     design: Floats  # S × m × k
     places: Ints  # S × k × k, in Q's entries
     signs: Floats  # S × k, which give each subject its own draws
-    likelihood: Likelihood  # of the rows, in the order m × S
-    draws: _Draws
+    parts: list[tuple[slice, Likelihood, Draws]]  # runs of subjects that are integrated together
 
 
 def _owners(design: sparse.csc_array, subjects: Ints) -> Ints:
@@ -119,25 +96,24 @@ def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) ->
     places = sparse.csr_array(
         (np.arange(1.0, len(problem.rows) + 1), (problem.rows, problem.columns)), shape=(problem.size,) * 2
     )
-    plenty = 2 ** int(np.clip(np.log2(8e6 / max(m[order].sum(), 1)) - 8, 0, 2))
+    affordable = 2 ** int(np.log2(4e6 / max(m[order].sum(), 1) + 1))
     rng, seeds, first = np.random.default_rng(0), cycle(range(64)), 0
     while first < len(order):
-        draws = plenty * _DRAWS[min(k[order[first]], len(_DRAWS)) - 1]
-        ahead = order[first : first + _ELEMENTS // draws]
-        fits = np.maximum.accumulate(m[ahead]) * np.arange(1, len(ahead) + 1) * draws <= _ELEMENTS
-        taken = ahead[: max(1, (fits & (k[ahead] <= 1.5 * k[ahead[0]])).sum())]
+        least = _DRAWS[min(k[order[first]], len(_DRAWS)) - 1]
+        draws = int(np.clip(affordable, least, min(8 * least, 2048)))
+        size = max(_ELEMENTS // (draws * m[order[first]]), 1)
+        ahead = order[first : first + _MOST_PARTS * size]
+        alike = (np.abs(m[ahead] - m[ahead[0]]) <= 0.2 * m[ahead[0]] + 1) & (k[ahead] <= 1.3 * k[ahead[0]])
+        taken = ahead[np.logical_and.accumulate(alike)]
         first += len(taken)
         rows, nodes = _padded(row_items, row_starts[taken], m[taken]), _padded(node_items, node_starts[taken], k[taken])
         lower = _gathered(places, nodes, nodes).astype(np.intp)
-        yield _Batch(
-            rows,
-            nodes,
-            _gathered(design, rows, nodes),
-            np.maximum(lower, lower.mT) - 1,
-            rng.choice([-1.0, 1.0], nodes.shape),
-            problem.likelihood.take(np.maximum(rows, 0).T.ravel()),
-            _draws(draws, nodes.shape[1], rows.shape[1], next(seeds)),
-        )
+        shape, parts = (draws, nodes.shape[1], rows.shape[1]), []
+        for start in range(0, len(taken), size):
+            likelihood = problem.likelihood.take(np.maximum(rows[start : start + size], 0).ravel())
+            parts.append((slice(start, start + size), likelihood, subject_draws(*shape, next(seeds))))
+        signs = rng.choice([-1.0, 1.0], nodes.shape)
+        yield _Batch(rows, nodes, _gathered(design, rows, nodes), np.maximum(lower, lower.mT) - 1, signs, parts)
 
 
 def _diagonal(matrices: Floats) -> Floats:
@@ -169,7 +145,7 @@ class SubjectCorrector:
     def __init__(self, problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> None:
         self.batches = list(_batches(problem, groupings, eta))
         self.count = sum(len(batch.rows) for batch in self.batches)
-        self.work = 50.0 * sum(batch.rows.size * len(batch.draws.z) for batch in self.batches)
+        self.work = 50.0 * sum(batch.rows.size * len(batch.parts[0][2].log_weights) for batch in self.batches)
 
     def __call__(self, propagated: Propagated, change: Correction) -> None:
         entries = np.append(propagated.approximation.prior.entries, 0.0)
@@ -197,45 +173,26 @@ def _correct(
     batch: _Batch, propagated: Propagated, entries: Floats, slopes: Floats, change: Correction
 ) -> tuple[float, Floats]:
     """Write the changes at a batch's own rows and nodes, and return those to the evidence and the family's score."""
-    here, values, draws = propagated.gaussian, propagated.approximation.prior.family_values, batch.draws
-    rows, (count, m, k) = batch.rows, batch.design.shape
+    here, prior = propagated.gaussian, propagated.approximation.prior
+    rows, k, values = batch.rows, batch.nodes.shape[1], prior.family_values
     curvature, slope = here.sites.curvature[rows] * (rows >= 0), slopes[rows]
     to_nodes, to_rows = _principal_axes(batch, entries, curvature)
     shared = np.maximum(here.sd[rows] ** 2 - (to_rows**2).sum(axis=2), 0.0)
     # A row that owes a wide variance to the shared nodes would only add noise here.
-    active = (rows >= 0) & (shared < batch.likelihood.width(values) ** 2)
+    active = (rows >= 0) & (shared < prior.problem.likelihood.width(values) ** 2)
 
-    # From here, large arrays are draws × rows × subjects.
-    delta = (draws.z @ to_rows.T.reshape(k, -1)).reshape(-1, m, count)
-    delta += draws.noise[:, :, None] * np.sqrt(shared).T
-    eta = (delta + here.eta[rows].T).reshape(len(delta), -1)
-    log_ratio, first = (part.reshape(delta.shape) for part in batch.likelihood.derivatives(eta, values, 1))
-    square = delta * delta
-    log_weights = np.einsum("nms,ms->ns", log_ratio, active.T.astype(float)) + draws.log_weights[:, None]
-    log_weights -= np.einsum("nms,ms->ns", delta, (active * slope).T)
-    log_weights += np.einsum("nms,ms->ns", square, (0.5 * active * curvature).T)
-    peak = log_weights.max(axis=0)
-    weights = np.exp(log_weights - peak)
-    mass = weights.sum(axis=0)
-    weights /= mass
-
-    def expected(quantity: Floats) -> Floats:
-        return np.einsum("nms,ns->ms", quantity, weights).T
-
-    mean = weights.T @ draws.z
-    covariance = (weights.T @ draws.squares).reshape(count, k, k) - mean[:, :, None] * mean[:, None]
+    by_row = np.stack(
+        [here.eta[rows], np.sqrt(shared), slope, curvature, propagated.tilted.log_mass[rows], active], axis=2
+    )
+    parts = (moments(likelihood, values, draws, to_rows[some], by_row[some]) for some, likelihood, draws in batch.parts)
+    found = Moments(*map(np.concatenate, zip(*parts, strict=True)))
+    mean, (d_slope, moved, squared, cubed) = found.of_nodes[..., k], found.of_rows[..., k:].transpose(2, 0, 1)
+    covariance = found.of_nodes[..., :k] - mean[:, :, None] * mean[:, None]
     _diagonal(covariance)[...] += 1e-6
-    moved, squared = expected(delta), expected(square)
-    third = expected(square * delta) - moved * (3 * squared - 2 * moved**2)
+    d_slope, third = d_slope * active, cubed - moved * (3 * squared - 2 * moved**2)
 
     # Stein's identity, E z ∇log εᵀ = E z zᵀ − I, is far less noisy in the narrow directions that rule the gradient.
-    first -= slope.T
-    first += delta * curvature.T
-    first *= weights[:, None]
-    d_slope = first.sum(axis=0).T * active
-    products = (draws.z.T @ first.reshape(len(first), -1)).reshape(k, m, count).transpose(2, 0, 1) @ (
-        to_rows * active[..., None]
-    )
+    products = found.of_rows[..., :k].mT @ (to_rows * active[..., None])
     products -= mean[:, :, None] * (d_slope[:, None] @ to_rows)
     steady = np.eye(k) + np.triu(products) + np.triu(products, 1).mT
 
@@ -252,13 +209,11 @@ def _correct(
     )
 
     used, own, listed = rows[active], batch.nodes >= 0, batch.places >= 0
+    change.integrated[batch.nodes[own]] = 1.0
     change.nodes[batch.nodes[own]] += (to_nodes @ mean[..., None])[own, 0]
     change.slope[rows[rows >= 0]] += (d_slope - curvature * moved)[rows >= 0]
     change.curvature[used] += d_curvature[active]
     change.skew[used] += d_skew[active]
     change.covariances[batch.places[listed]] += (to_nodes @ (steady - implied) @ to_nodes.mT)[listed]
-    scores = batch.likelihood.parameter_derivatives(eta, values, 0)[0] if len(values) else ()
-    score = [expected(each.reshape(delta.shape))[active].sum() for each in scores] - propagated.tilted.score[
-        :, used
-    ].sum(axis=1)
-    return (peak + np.log(mass)).sum() - propagated.tilted.log_mass[used].sum(), score
+    score = found.score[active].sum(axis=0) - propagated.tilted.score[:, used].sum(axis=1)
+    return found.log_mass.sum(), score

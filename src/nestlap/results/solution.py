@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nestlap.arrays import Floats, Matrix
-from nestlap.control import Control
+from nestlap.control import Control, require_whole
 from nestlap.inference.marginals import Marginals
 from nestlap.inference.shapes import bend
 from nestlap.model import Model
@@ -105,6 +105,8 @@ class Solution(ABC):
 
     def generator(self, seed: int | np.random.Generator | None) -> np.random.Generator:
         """The source of random draws. With no seed, a call repeats exactly."""
+        if not isinstance(seed, np.random.Generator | np.random.SeedSequence | None):
+            require_whole(seed, "seed", 0)
         return np.random.default_rng(self.control.seed if seed is None else seed)
 
     def points(self, rng: np.random.Generator, count: int) -> np.ndarray:
