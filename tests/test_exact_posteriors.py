@@ -163,3 +163,13 @@ def test_a_variance_of_zero_is_reached():
     assert fit.hyper().loc["g.sd", "estimate"] == pytest.approx(0, abs=1e-12)
     assert fit.logLik() == pytest.approx(without.logLik(), abs=1e-5)
     np.testing.assert_allclose(fit.summary(), without.summary(), atol=1e-4)
+
+
+def test_many_coefficients_have_the_full_hessian_s_errors(monkeypatch):
+    rng = np.random.default_rng(8)
+    data = pd.DataFrame({"level": rng.integers(40, size=2000), "g": np.arange(2000) // 4})
+    data["y"] = rng.logistic(np.sin(data.level) + rng.normal(0, 1.5, 500)[data.g]) > 0
+    probed = nl.fit("y ~ C(level) + (1 | g)", data, "binomial", mode="ml").summary()
+    monkeypatch.setattr("nestlap.inference.maximum_likelihood._FEW_COEFFICIENTS", 40)
+    full = nl.fit("y ~ C(level) + (1 | g)", data, "binomial", mode="ml").summary()
+    np.testing.assert_allclose(probed.std_error, full.std_error, rtol=0.02)

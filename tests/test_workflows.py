@@ -81,6 +81,14 @@ def test_arrays_follow_their_rows_and_weights_are_repeats():
     assert weighted.pointwise.index.equals(data.index[data.successes.notna() & (data.w > 0)])
 
 
+def test_a_held_out_island_is_predicted():
+    edges = pd.DataFrame({"a": range(4), "b": range(1, 5)})  # noqa: F841 (the formula names it)
+    rows = DATA.assign(region=np.arange(len(DATA)) % 6)
+    found = nl.cross_validate("count ~ icar(region, edges)", rows, "poisson", folds="region")
+    assert np.isfinite(found.pointwise).all()
+    assert (found.folds.n_train == 100).all()
+
+
 def test_random_folds_are_seeded_and_even():
     first, again, other = (nl.cross_validate("real ~ x", DATA, folds=3, seed=seed) for seed in (None, None, 1))
     assert first.elpd == again.elpd != other.elpd

@@ -36,7 +36,7 @@ class Beta(BetaShaped):
         by_shape = [log_share - log_gamma_excess(x) - x * log_ratio + (shape - precision * outcome)]
         if order > 0:
             by_shape.append(-log_gamma_excess(x, 1) - log_ratio)
-        by_shape += [(-x) ** (1 - k) - log_gamma_excess(x, k) for k in range(2, order + 1)]
+        by_shape += [(-1 / x) ** (k - 1) - log_gamma_excess(x, k) for k in range(2, order + 1)]
         parts = chain(by_shape, [shape] * 4)
         if order > 0:
             parts[1] += 1

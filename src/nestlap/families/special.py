@@ -59,19 +59,25 @@ def log_gamma_excess(x: Floats | float, derivative: int = 0) -> Floats:
     x = np.asarray(x, dtype=float)
     small = x < _STIRLING_FROM
     if small.all():
-        return _excess_directly(x, derivative)
+        return _excess_by_steps(x, derivative)
     result = _excess_by_stirling(np.maximum(x, _STIRLING_FROM), derivative)
     if small.any():
-        result[small] = _excess_directly(x[small], derivative)
+        result[small] = _excess_by_steps(x[small], derivative)
     return result
 
 
-def _excess_directly(x: Floats, derivative: int) -> Floats:
+def _excess_by_steps(x: Floats, derivative: int) -> Floats:
+    """Step up to Stirling's series by Γ(x + 1) = x Γ(x). SciPy's polygamma takes many times as long."""
+    steps, end = np.add.outer(np.arange(_STIRLING_FROM), x), x + _STIRLING_FROM
+    far = _excess_by_stirling(end, derivative)
     if derivative == 0:
-        return special.gammaln(x) - x * (np.log(x) - 1)
+        return far + end * np.log(end) - x * np.log(x) - _STIRLING_FROM - np.log(steps.prod(axis=0))
+    inverses = np.reciprocal(steps, out=steps)
     if derivative == 1:
-        return special.psi(x) - np.log(x)
-    return special.zeta(2, x) - 1 / x if derivative == 2 else 1 / x**2 - 2 * special.zeta(3, x)
+        return far + np.log(end / x) - inverses.sum(axis=0)
+    if derivative == 2:
+        return far + 1 / end - 1 / x + np.einsum("i...,i...", inverses, inverses)
+    return far + 1 / x**2 - 1 / end**2 - 2 * np.einsum("i...,i...,i...", inverses, inverses, inverses)
 
 
 def _excess_by_stirling(x: Floats, derivative: int) -> Floats:
@@ -85,7 +91,7 @@ def _excess_by_stirling(x: Floats, derivative: int) -> Floats:
     series *= inverse
     if derivative == 0:
         return series + 0.5 * (LOG_2PI - np.log(x))
-    return (series + (-0.5, 0.5, -1.0)[derivative - 1]) * inverse**derivative
+    return (series + (-0.5, 0.5, -1.0)[derivative - 1]) * (square * inverse if derivative == 3 else inverse**derivative)
 
 
 def log_factorial_excess(count: Floats) -> Floats:

@@ -23,6 +23,7 @@ from nestlap.workers import Workers
 
 _AT_THE_OPTIMUM = 1e-6  # a squared distance in standard errors
 _DIFFERENCE = 0.01  # the step of the Hessian's finite differences, in standard errors
+_FEW_COEFFICIENTS, _MOST_PROBES = 8, 24
 _FLAT = 0.1  # the least curvature granted to a hyperparameter that the data do not identify
 
 
@@ -77,17 +78,34 @@ class MaximumLikelihood:
         explained, count = self.best.covariance.explained_by(self.tilted)[0], self.hyper.stop
         own = np.linalg.cholesky(np.linalg.inv(self.curvature[self.hyper, self.hyper] + np.eye(count)))
         axes = linalg.block_diag(own, np.linalg.inv(explained[self.tilted]).T)
-        if len(self.tilted) > 8:
-            # Along λ the Hessian is the identity but for the log-determinant's curvature. Where one probe
-            # finds that slight, many coefficients cost no more than a few.
-            probe = np.random.default_rng(0).choice([-1.0, 1.0], len(self.tilted)) / np.sqrt(len(self.tilted))
-            falls, moves = self._differences(np.column_stack([axes[:, :count], axes[:, count:] @ probe]))
-            hessian, measured = np.eye(len(axes)), axes.T @ falls
-            if np.linalg.norm(measured[count:, -1] - probe) * np.sqrt(len(probe)) < 0.03:
-                hessian[:, :count], hessian[:count] = measured[:, :count], measured[:, :count].T
-                return axes, 0.5 * (hessian + hessian.T), np.hstack([moves[:, :count], explained])
-        falls, moves = self._differences(axes)
-        return axes, 0.5 * (axes.T @ falls + falls.T @ axes), moves
+        if len(self.tilted) <= _FEW_COEFFICIENTS:
+            falls, moves = self._differences(axes)
+            return axes, 0.5 * (axes.T @ falls + falls.T @ axes), moves
+        falls, moves = self._differences(axes[:, :count])
+        hessian, measured = linalg.block_diag(np.eye(count), self._by_coefficients(axes[:, count:])), axes.T @ falls
+        hessian[:, :count], hessian[:count] = measured, measured.T
+        return axes, 0.5 * (hessian + hessian.T), np.hstack([moves, explained])
+
+    def _by_coefficients(self, axes: Floats) -> Floats:
+        """The negative Hessian along λ, which is the identity but for the log-determinant's curvature.
+
+        Lanczos's method finds the directions in which that is large. The rest are given their average.
+        """
+        size = axes.shape[1]
+        basis, products = np.zeros((size, 0)), np.zeros((size, 0))
+        probe = np.random.default_rng(0).choice([-1.0, 1.0], size)
+        for _ in range(min(size, _MOST_PROBES)):
+            for _ in range(2):
+                probe = probe - basis @ (probe @ basis)
+                probe /= np.linalg.norm(probe)
+            basis = np.column_stack([basis, probe])
+            probe = axes.T @ self._differences(axes @ probe[:, None])[0][:, 0]
+            products = np.column_stack([products, probe])
+            level = basis[:, 0] @ products[:, 0]
+            if np.linalg.norm(products[:, 0] - level * basis[:, 0]) * np.sqrt(size) < 0.03:
+                break
+        excess = products - level * basis
+        return level * np.eye(size) + excess @ basis.T + basis @ excess.T - basis @ (basis.T @ excess) @ basis.T
 
     def posterior(self) -> Posterior:
         """The estimates with their sampling covariance, in the form of a posterior with one component."""

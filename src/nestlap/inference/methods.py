@@ -1,23 +1,21 @@
 """The approximations to p(x | y, θ), from cheap to accurate, and the measurement that chooses among them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from nestlap.arrays import Floats, Ints
-from nestlap.inference.approximation import Approximation, Sites
+from nestlap.inference.approximation import Approximation
 from nestlap.inference.correction import Corrector, corrected
-from nestlap.inference.covariance import Covariance, inverse_root
+from nestlap.inference.covariance import Covariance
 from nestlap.inference.laplace import laplace
 from nestlap.inference.posterior import Component
 from nestlap.inference.problem import Prior
 from nestlap.inference.propagation import Propagated, propagate
-from nestlap.inference.search import Objective, Point
+from nestlap.inference.search import Point
 from nestlap.inference.separation import SeparationCorrector
 from nestlap.inference.subjects import SubjectCorrector
-from nestlap.inference.warp import Warp
 
 
 class Method(NamedTuple):

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
-from nestlap.arrays import Floats
+from nestlap.arrays import Floats, Ints
+from nestlap.compiled import kernel
 from nestlap.inference.approximation import Sites
 from nestlap.inference.covariance import Covariance, unit_columns
 from nestlap.inference.marginals import Marginals
@@ -17,6 +19,22 @@ from nestlap.linalg import Design
 _KEPT_ENTRIES = 2**24  # of all the factors together; larger ones are made again when they are needed
 _EXACT_SITES, _EXACT_ENTRIES = 4000, 2**24
 _USUAL_SPAN = 3.0  # of a markedly skewed marginal, where a model is too large to measure it
+
+
+@kernel
+def _cubes(pointers: Ints, columns: Ints, entries: Floats, with_sites: Floats, skew: Floats, out: Floats) -> None:
+    """For each sparse row z, with c = cov(z, η): the third cumulant Σ γc³, then Σ |γc³| and Σ |γ|c⁴."""
+    for row in range(len(out)):
+        third = size = fourth = 0.0
+        c = np.zeros(len(skew))
+        for place in range(pointers[row], pointers[row + 1]):
+            entry, own = entries[place], with_sites[columns[place]]
+            for i in range(len(c)):
+                c[i] += entry * own[i]
+        for i in range(len(c)):
+            cube = skew[i] * c[i] * c[i] * c[i]
+            third, size, fourth = third + cube, size + abs(cube), fourth + abs(cube * c[i])
+        out[row, 0], out[row, 1], out[row, 2] = third, size, fourth
 
 
 class Mixture:
@@ -83,13 +101,13 @@ class Mixture:
             posterior.weights, means, variances, self.shapes_by_solving(combinations, variances[posterior.typical])
         )
 
-    def _shapes(self, with_sites: Floats, variances: Floats) -> Floats:
-        """The shapes of combinations z of the nodes, from the rows cov(z, η). A third cumulant is Σ γ cov(z, η)³."""
-        loadings = with_sites / np.sqrt(np.maximum(variances, 1e-100))[:, None]
-        cubes, sizes = loadings * loadings * loadings, np.abs(self.posterior.skew)
-        typical = (cubes * loadings) @ sizes / (np.abs(cubes) @ sizes + 1e-300)
+    def _shapes(self, combinations: sparse.csr_array, with_sites: Floats, variances: Floats) -> Floats:
+        """The shapes of combinations of some quantities, from those quantities' covariances with the sites."""
+        sums, sd = np.empty((len(variances), 3)), np.sqrt(np.maximum(variances, 1e-100))
+        rows = combinations.indptr.astype(np.int64), combinations.indices.astype(np.int64), combinations.data
+        _cubes(*rows, np.ascontiguousarray(with_sites), self.posterior.skew, sums)
         width = self.problem.likelihood.width(self.posterior.values[self.posterior.typical, self.problem.family_values])
-        return np.column_stack([cubes @ self.posterior.skew, typical / width])
+        return np.column_stack([sums[:, 0] / sd**3, sums[:, 2] / (sums[:, 1] * sd * width + 1e-300)])
 
     def shapes_by_solving(self, combinations: Floats, variances: Floats) -> Floats:
         """The shapes of a few combinations of the nodes, as columns, with their variances at the typical point."""
@@ -97,7 +115,8 @@ class Mixture:
         for first in range(0, len(shapes) if self.posterior.skew.size else 0, 16):
             some = slice(first, first + 16)
             with_sites = self.problem.design @ self.joint(self.posterior.typical).solve(combinations[:, some])
-            shapes[some] = self._shapes(with_sites.T, variances[some])
+            themselves = sparse.eye_array(with_sites.shape[1], format="csr")
+            shapes[some] = self._shapes(themselves, with_sites.T, variances[some])
         return shapes
 
     def shapes(self, design: Design, variances: Floats) -> Floats:
@@ -115,7 +134,7 @@ class Mixture:
         problem, skew, joint = self.problem, self.posterior.skew, self.joint(self.posterior.typical)
         if len(skew) <= _EXACT_SITES and len(skew) * problem.size <= _EXACT_ENTRIES:
             with_sites = joint.solve(problem.design.tocsr().T.toarray(order="C"))
-            return len(skew), lambda design, variances: self._shapes(design @ with_sites, variances)
+            return 64, lambda design, variances: self._shapes(design.tocsr(), with_sites, variances)
 
         # To first order the posterior is a Gaussian draw e plus Σ Aᵀ γ ((Ae)² − v) / 6. A large model's
         # third cumulants come from regressing that second part on the square of the first.

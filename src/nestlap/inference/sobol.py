@@ -29,3 +29,10 @@ def normal_points(count: int, dimension: int, seed: int = 0) -> Floats:
     points = np.vstack([points, -points])
     points.flags.writeable = False
     return points
+
+
+def stretched(normal: Floats, stretch: Floats) -> tuple[Floats, Floats]:
+    """Rows of standard normals with longer tails, and the log weights, summing to 1, that undo the change."""
+    z = np.sinh(stretch * normal) / stretch
+    log_weights = (0.5 * (normal**2 - z**2) + np.log(np.cosh(stretch * normal))).sum(axis=1)
+    return z, log_weights - np.log(np.exp(log_weights).sum())

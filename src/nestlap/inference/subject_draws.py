@@ -8,7 +8,7 @@ import numpy as np
 from nestlap.arrays import Floats
 from nestlap.compiled import kernel
 from nestlap.inference.covariance import inverse_root
-from nestlap.inference.sobol import normal_points
+from nestlap.inference.sobol import normal_points, stretched
 from nestlap.likelihood import Likelihood
 
 
@@ -24,10 +24,7 @@ class Draws(NamedTuple):
 def subject_draws(count: int, nodes: int, rows: int, seed: int) -> Draws:
     """Draws with long tails, above all in the first directions, that give a Gaussian's two moments exactly."""
     normal = normal_points(count, nodes + rows, seed)
-    stretch = np.maximum(0.55 * 0.6 ** np.arange(nodes), 0.12)
-    z = np.sinh(stretch * normal[:, :nodes]) / stretch
-    log_weights = (0.5 * (normal[:, :nodes] ** 2 - z**2) + np.log(np.cosh(stretch * normal[:, :nodes]))).sum(axis=1)
-    log_weights -= np.log(np.exp(log_weights).sum())
+    z, log_weights = stretched(normal[:, :nodes], np.maximum(0.55 * 0.6 ** np.arange(nodes), 0.12))
     weights = np.exp(log_weights)
     z = z @ inverse_root((z.T * weights) @ z)[0]
     noise = normal[:, nodes:] - z @ ((z.T * weights) @ normal[:, nodes:])

@@ -104,6 +104,11 @@ class Recipe:
         covariates = self.bound(formulas=[text for spec in specs for text in spec.covariates])
         return list(dict.fromkeys([*(name for spec in specs for name in spec.index_columns), *columns_of(covariates)]))
 
+    @property
+    def response_columns(self) -> list[str]:
+        """The columns that the response is computed from."""
+        return list(columns_of(self.bound(codes=[self.response])))
+
     def bound(self, formulas: Iterable[str] = (), codes: Iterable[str] = ()) -> list[Expression]:
         """The expressions in some one-sided formulas and pieces of code, not yet evaluated."""
         factors = [each for text in formulas for each in expressions_of(text, self.data, self.functions).values()]

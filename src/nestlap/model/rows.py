@@ -11,7 +11,7 @@ from nestlap.data.columns import is_text, warn_of_case
 from nestlap.data.expressions import Expression
 from nestlap.data.frames import select
 from nestlap.errors import ModelError, warn
-from nestlap.model.recipe import Recipe, columns_of
+from nestlap.model.recipe import Recipe
 from nestlap.model.response import Response, counts
 
 
@@ -36,7 +36,7 @@ def rows_of(frame: pd.DataFrame, mask: Mask) -> pd.DataFrame:
 
 def observed_rows(recipe: Recipe) -> Observed:
     """The rows with a response and no gap, that occurred at least once and had a trial."""
-    data, response = recipe.data, columns_of(recipe.bound(codes=[recipe.response]))
+    data, response = recipe.data, recipe.response_columns
     if not response:
         raise ModelError(f"The response {recipe.response} names no column of the data.")
     sources = {"trials": recipe.trials, "weights": recipe.weights}

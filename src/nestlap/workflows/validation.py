@@ -93,7 +93,11 @@ def cross_validate(
     labels = split.labels.rename("fold")
 
     def pieces() -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-        return ((rows[split.training(fold)], rows[split.codes == fold]) for fold in range(len(labels)))
+        # The test rows stay in the fit without their responses, so that it knows of an island among them.
+        for fold in range(len(labels)):
+            training, test = split.training(fold), split.codes == fold
+            hidden = rows.assign(**{name: rows[name].where(training) for name in recipe.response_columns})
+            yield hidden[training | test], rows[test]
 
     outcomes, scores = run(_fit_and_score, job, labels, pieces(), n_jobs), np.empty((len(rows), len(COLUMNS)))
     for fold, (value, failure, _) in enumerate(outcomes):

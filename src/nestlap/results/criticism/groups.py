@@ -23,7 +23,7 @@ from nestlap.inference.covariance import Covariance
 from nestlap.inference.pooling import Pooled
 from nestlap.inference.problem import Prior
 from nestlap.inference.quadrature import tilted
-from nestlap.inference.sobol import normal_points
+from nestlap.inference.sobol import normal_points, stretched
 from nestlap.likelihood import Likelihood
 from nestlap.linalg import NotPositiveDefinite, Structure
 from nestlap.model import Model
@@ -188,7 +188,7 @@ class Groups:
         return Covariance.factorise(structure, values, problem.constraints, problem.anchors)
 
     def _root(self, batch: _Batch, covariance: Covariance, across: Floats, shared: Floats) -> Floats:
-        """R with R Rᵀ the covariance of each group's cells, in as few columns as its cells or its nodes, widest first.
+        """R with R Rᵀ the covariance of each group's cells, in as few columns as its cells or its nodes.
 
         `across` and `shared` are the covariances of the design's dense columns with the group's nodes and themselves.
         """
@@ -198,23 +198,28 @@ class Groups:
         if design.shape[1] <= design.shape[2]:
             thin, dense = design[:, :, :k], design[:, :, k:]
             with_dense = thin @ across + np.tensordot(dense, shared, 1)
-            return _principal_root((thin @ own + dense @ across.mT) @ thin.mT + with_dense @ dense.mT)
+            return _root((thin @ own + dense @ across.mT) @ thin.mT + with_dense @ dense.mT)
         nodes = np.block([[own, across], [across.mT, np.broadcast_to(shared, (count, *shared.shape))]])
-        root = design @ _principal_root(nodes)
-        return root @ np.linalg.eigh(root.mT @ root)[1][:, :, ::-1]
+        return design @ _root(nodes)
 
     def _without_sites(self, batch: _Batch, root: Floats, cells: Marginal) -> Floats:
         """log E_q[1 / t]."""
-        removed, axes = np.linalg.eigh(root.mT @ (cells.curvature[batch.cells][:, :, None] * root))
-        kept, slope = np.maximum(1 - removed, LEAST_KEPT), (cells.slope[batch.cells][:, None] @ root @ axes)[:, 0]
-        return 0.5 * (slope**2 / kept - np.log(kept)).sum(axis=1)
+        kept = np.eye(root.shape[2]) - root.mT @ (cells.curvature[batch.cells][:, :, None] * root)
+        try:
+            np.linalg.cholesky(kept - LEAST_KEPT * np.eye(root.shape[2]))
+        except np.linalg.LinAlgError:  # the other groups say next to nothing in some direction
+            shares, axes = np.linalg.eigh(kept)
+            kept = (axes * np.maximum(shares, LEAST_KEPT)[:, None]) @ axes.mT
+        slope = cells.slope[batch.cells][:, None] @ root
+        return 0.5 * ((slope @ np.linalg.solve(kept, slope.mT))[:, 0, 0] - np.linalg.slogdet(kept)[1])
 
     def _sampled(self, batch: _Batch, root: Floats, cells: Marginal, values: Floats) -> Floats:
         """log E_q[p / t], by quasi-Monte Carlo. Each group flips its own signs, so that the errors do not add up."""
         work = len(self.solution.model.offset) * len(self.solution.weights)
-        z, log_weights = _draws(512 if work < 2**14 else 128 if work < 2**18 else 64, root.shape[2])
+        normal = normal_points(512 if work < 2**14 else 128 if work < 2**18 else 64, root.shape[2])
+        z, log_weights = stretched(normal, np.maximum(0.5 * 0.5 ** np.arange(root.shape[2]), 1e-3))
         signs = np.random.default_rng(batch.groups[0]).choice([-1.0, 1.0], (len(root), 1, root.shape[2]))
-        own = batch.cells.ravel()
+        own, root = batch.cells.ravel(), _widest_first(root)
         delta = z @ (root * signs).reshape(len(own), -1).T
         ratio = self.likelihood.take(own).kernel(cells.mean[own] + delta, values)
         ratio -= delta * (cells.slope[own] - 0.5 * cells.curvature[own] * delta)
@@ -228,15 +233,18 @@ def _padded(starts: Ints, groups: Ints, length: int) -> tuple[Ints, Floats]:
     return np.minimum(places, stops - 1), (places < stops).astype(float)
 
 
-def _principal_root(covariances: Floats) -> Floats:
-    variances, axes = np.linalg.eigh(covariances)
-    return (axes * np.sqrt(np.maximum(variances, 0.0))[:, None])[:, :, ::-1]
+def _root(covariances: Floats) -> Floats:
+    """Cholesky factors, with just enough on the diagonal for matrices that are singular."""
+    own = np.einsum("gii->gi", covariances)
+    own += 1e-10 * own + 1e-13 * own.max(axis=1, keepdims=True) + 1e-300
+    return np.linalg.cholesky(covariances)
 
 
-def _draws(count: int, dimension: int) -> tuple[Floats, Floats]:
-    """Weighted standard normal points, stretched in the first directions, where p / t can have a long tail."""
-    normal = normal_points(count, dimension)
-    stretch = np.maximum(0.5 * 0.5 ** np.arange(dimension), 1e-3)
-    z = np.sinh(stretch * normal) / stretch
-    log_weights = (0.5 * (normal**2 - z**2) + np.log(np.cosh(stretch * normal))).sum(axis=1)
-    return z, log_weights - normalised(log_weights)[1]
+def _widest_first(root: Floats) -> Floats:
+    """Roots of the same covariances, reflected so that the first column is near the principal direction."""
+    axis = root.sum(axis=1, keepdims=True)
+    for _ in range(3):  # the power method
+        axis = axis / (np.linalg.norm(axis, axis=2, keepdims=True) + 1e-300) @ root.mT @ root
+    axis /= np.linalg.norm(axis, axis=2, keepdims=True) + 1e-300
+    axis[:, :, 0] += np.copysign(1.0, axis[:, :, 0])
+    return root - (root @ axis.mT) @ (2 * axis / (axis @ axis.mT))

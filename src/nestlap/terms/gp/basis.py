@@ -93,6 +93,7 @@ class BasisField(Field):
     oversampling: float
     ranges_in_buffer: float
     most_nodes: int
+    most_beyond_sites = np.inf  # nodes, past which the exact field on fewer sites is cheaper
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         super().__init__(spec, layout, context)
@@ -147,6 +148,8 @@ class BasisField(Field):
         if self.spec.approx == "auto":
             if self.count(resolution, buffer) > _NODES_PER_SITE * sites:
                 return replace(self.spec, approx="nngp", resolution=None, buffer=None)
+        elif self.count(resolution, buffer) > max(sites, self.most_beyond_sites) and sites <= self.most_nodes:
+            return replace(self.spec, approx="exact", resolution=None, buffer=None)
         elif self.count(resolution, buffer) > self.most_nodes:
             while resolution > 1 and self.count(resolution, buffer) > self.most_nodes:
                 resolution = int(0.97 * resolution)

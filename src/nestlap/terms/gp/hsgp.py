@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class WaveField(BasisField):
     """Independent coefficients of the waves that vanish at the edge of the buffer, up to one frequency."""
 
-    oversampling, ranges_in_buffer, most_nodes = 1.15, 1.1, 4000
+    oversampling, ranges_in_buffer, most_nodes, most_beyond_sites = 1.15, 1.1, 4000, 600
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         super().__init__(spec, layout, context)
