@@ -42,6 +42,9 @@ DRESSES = {
     "text": lambda rows: rows.assign(x=rows.x.map(repr).str.replace("-", "−"), count=rows["count"].astype(str)),
     "unused categories": lambda rows: rows.assign(site=pd.Categorical(rows.site, ["new", *rows.site.unique()])),
     "odd spaces": with_odd_spaces,
+    "tabs and line breaks": lambda rows: rows.assign(
+        kind=rows.kind.where(rows.x > 0, rows.kind.str.replace(" ", "\t") + "\r\n")
+    ),
     "rounding noise": lambda rows: rows.assign(count=rows["count"] / 49 * 49),
     "repeated index": lambda rows: rows.set_index("kind", drop=False),
     "big-endian": lambda rows: {**dict(rows), "x": rows.x.to_numpy(">f8"), "count": rows["count"].to_numpy(">i4")},
@@ -236,6 +239,15 @@ def test_extreme_responses_converge(case):
     result = nl.fit("v ~ x + (1 | g)", ROWS.assign(v=response), family)
     assert result.converged
     assert np.isfinite(pd.concat([result.summary(), result.hyper(), result.predict()])).all(axis=None)
+
+
+@pytest.mark.parametrize("mode", ["laplace", "ml"])
+def test_negbin_on_huge_counts_is_gamma(mode):
+    rng = np.random.default_rng(0)
+    rows = ROWS.assign(count=np.round(1e12 * np.exp(0.5 * ROWS.x + np.sin(ROWS.g)) * rng.gamma(2, 0.5, len(ROWS))))
+    negbin, gamma = (nl.fit("count ~ x + (1 | g)", rows, family, mode=mode) for family in ("negbin", "gamma"))
+    assert negbin.logLik() == pytest.approx(gamma.logLik(), abs=1e-3)
+    assert_allclose(negbin.summary(), gamma.summary(), atol=2e-3)
 
 
 def test_a_group_sd_of_zero_is_the_model_without_the_term():

@@ -29,19 +29,23 @@ class NegativeBinomial(Family):
         return (concentration("negbin.size", 3.0),)
 
     def derivatives(self, data: Observations, eta: Floats, values: Floats, order: int) -> list[Floats]:
-        # y log(μ/y) − (y + size) log((μ + size) / (y + size)), which is zero at μ = y.
+        # y log p + size log q, less its value at μ = y. Written in the odds of the smaller of p and q,
+        # no term is much larger than the smaller of y and size, so huge counts do not drown it in rounding.
         y, size = data.y, values[0]
-        total = y + size
-        work = eta - np.log(size)
-        kernel, odds = softplus(work)
-        kernel -= np.log1p(y / size)
-        kernel *= -total
-        np.subtract(eta, data.log_y, out=work)
-        kernel += np.multiply(work, y, out=work)
+        total, least = y + size, np.minimum(y, size)
+        log_odds = eta - np.log(size)
+        odds = capped_exp(log_odds)
+        kernel = np.minimum(odds, 1.0)
+        kernel /= np.maximum(odds, 1.0)
+        np.log1p(kernel, out=kernel)
+        kernel -= np.log1p(least / np.maximum(y, size))
+        kernel *= total
+        kernel += np.maximum(size * log_odds, -y * log_odds)
+        np.subtract(least * np.abs(data.log_y - np.log(size)), kernel, out=kernel)
         if order == 0:
             return [kernel]
         p, q = shares(odds)
-        slope = np.multiply(q, y, out=work)
+        slope = np.multiply(q, y, out=log_odds)
         slope -= size * p
         parts = [kernel, slope]
         if order > 1:
