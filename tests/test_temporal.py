@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+import nestlap as nl
 from nestlap.errors import ModelError, ModelWarning
 from nestlap.latent import TETHER
 from nestlap.terms.grouped import Grouped
@@ -247,6 +248,23 @@ def test_rw2_keeps_its_knots_apart_on_dense_irregular_times():
     term = build(temporal_rw2("t"), series(np.random.default_rng(0).uniform(0, 1, 50_000)))
     assert term.knots.gaps.min() >= 1e-4 * term.knots.times[-1]
     assert term.knots.size > 4_000
+
+
+def test_rw2_on_a_long_regular_series_equals_a_fine_smooth():
+    times = np.arange(30_000)
+    rows = series(times).assign(y=np.random.default_rng(0).normal(np.sin(times / 5000), 0.5))
+    walk, spline = nl.fit("y ~ rw2(t)", rows), nl.fit("y ~ s(t, k=500)", rows)
+    assert walk.converged
+    assert len(walk.effect("rw2(t)")) == len(times)
+    assert walk.logLik() == pytest.approx(spline.logLik(), abs=0.05)
+    assert_allclose(walk.predict(rows[::500]), spline.predict(rows[::500]), atol=5e-4)
+
+
+def test_rw2_warns_where_thinned_knots_cannot_follow_the_fit():
+    times = np.arange(30_000)
+    rows = series(times).assign(y=np.sin(times / 3))
+    with pytest.warns(ModelWarning, match="faster than its knots"):
+        nl.fit("y ~ rw2(t)", rows, priors={"rw2(t).precision": 100.0, "gaussian.sd": 0.1})
 
 
 @given(st.floats(1e-3, 1e3), st.floats(-1e3, 1e3), st.permutations(range(len(PANEL))))

@@ -82,6 +82,10 @@ class Chains:
         """The gap to the preceding node; infinite at the start of a chain."""
         return self.after[self.preceding]
 
+    def take(self, kept: Mask) -> "Chains":
+        """Some of the nodes, with at least one of every group."""
+        return Chains(self.groups[kept], self.times[kept], self.period)
+
     def in_units_of(self, unit: float) -> "Chains":
         """The same nodes with time in another unit."""
         return Chains(self.groups, self.times / unit, self.period and self.period / unit)

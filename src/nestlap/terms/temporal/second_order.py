@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import sparse
 
 from nestlap.arrays import Floats, Ints, Mask
+from nestlap.errors import warn
 from nestlap.latent import TETHER, Constraints, Precision
 from nestlap.terms.pieces import weighted_rows
 from nestlap.terms.protocol import Context, Effects, Extension
@@ -17,6 +18,7 @@ from nestlap.terms.temporal.timeline import Timeline
 from nestlap.terms.temporal.walks import Walk, geometric_mean, scaled_by_sd
 
 _RESOLUTION = 1e-4  # the least gap between the knots of irregular times, as a share of the span
+_MOST_KNOTS = 6000  # of one walk on regular times: the condition number of Q grows as their fourth power
 _SLOPE_PRIOR = 5.0  # in units of the predictor's scale, as for fixed effects
 
 
@@ -25,6 +27,8 @@ class SecondOrderWalk(Walk):
 
     With `linear`, a single open walk gets back the line that its constraints remove, as a last node.
     """
+
+    _thinned = False
 
     def __init__(self, name: str, timeline: Timeline, context: Context, linear: bool) -> None:
         knots, self.step = self.choose_knots(timeline)
@@ -51,6 +55,8 @@ class SecondOrderWalk(Walk):
         else:
             log_det, spread = 0.0, 1.0
         super().__init__(name, timeline, context, knots, increments, log_det, spread)
+        if self._thinned:
+            self.notes = (*self.notes, f"{name}: the times are interpolated between {knots.size:,} knots.")
 
         self._slope_precision: float | None = None
         if linear and not panel and not knots.period and knots.size > 1:
@@ -60,21 +66,22 @@ class SecondOrderWalk(Walk):
         self.design = self.at_times[timeline.nodes]
 
     def choose_knots(self, timeline: Timeline) -> tuple[Chains, float]:
-        """The knots and the step. Times that crowd a knot are interpolated, since Q grows as 1 / gap²."""
-        chains = timeline.chains
-        step = timeline.step or timeline.median_gap
-        cell = 2 * _RESOLUTION * (chains.period or chains.spans.max())
-        if timeline.regular or chains.gaps.min() >= cell / 2:
-            return chains, step
-        # Of the first times in successive cells, no three lie within one cell's width.
-        keep = np.diff(chains.times // cell, prepend=0.0) != 0
-        keep[chains.first] = True
-        spaced = Chains(chains.groups[keep], chains.times[keep], chains.period)
-        keep = spaced.before >= cell / 2
-        keep[spaced.last] &= spaced.after[spaced.last] >= cell / 2
-        keep[spaced.first] = True
-        knots = Chains(spaced.groups[keep], spaced.times[keep], chains.period)
+        """The knots and the step. Where the times are too many or too close for an accurate Q, some are no knot."""
+        knots = _thin(timeline.chains) if timeline.regular else _space_out(timeline.chains)
+        self._thinned = timeline.regular and knots.size < timeline.chains.size
         return knots, timeline.step or float(np.median(knots.gaps))
+
+    def refined(self, values: Floats, information: Floats) -> None:
+        """No finer walk would be accurate, so warn if the fit smooths over less than the gap between thinned knots."""
+        if not self._thinned:
+            return
+        gap = float(np.median(self.knots.gaps))
+        # An RW2 smooths over (its precision / the data's information per step)^¼ steps.
+        if gap**4 * information.sum() / (gap * self.knots.size) > self.spread / values[0] ** 2:
+            warn(
+                f"{self.name} changes faster than its knots can follow, which on so long a series are "
+                f"{self.timeline.axis.describe(gap * self.step)} apart. Add ar1() or a cycle for the fast changes."
+            )
 
     def settled(self, groups: Ints, times: Floats) -> Mask:
         """Which rows lie on the broken line itself."""
@@ -168,6 +175,30 @@ class Spline(SecondOrderWalk):
             return super().effects()
         values = pd.Index(np.tile(self.timeline.origin + self.grid, len(self.knots.first)), name=axis.name)
         return Effects(self.timeline.with_groups(self.knots.groups, values), self.at_knots)
+
+
+def _thin(chains: Chains) -> Chains:
+    """At most `_MOST_KNOTS` of each group's times, at even ranks from its first to its last."""
+    first, last = chains.first[chains.groups], chains.last[chains.groups]
+    slots = (np.arange(chains.size) - first) * (_MOST_KNOTS - 1) // np.maximum(last - first, 1)
+    keep = np.diff(slots, prepend=-1) != 0
+    keep[chains.first] = True
+    return chains.take(keep)
+
+
+def _space_out(chains: Chains) -> Chains:
+    """The times without those that crowd another, since Q grows as 1 / gap²."""
+    least_gap = _RESOLUTION * (chains.period or chains.spans.max())
+    if chains.gaps.min() >= least_gap:
+        return chains
+    # Of the first times in successive cells, no three lie within one cell's width.
+    keep = np.diff(chains.times // (2 * least_gap), prepend=0.0) != 0
+    keep[chains.first] = True
+    spaced = chains.take(keep)
+    keep = spaced.before >= least_gap
+    keep[spaced.last] &= spaced.after[spaced.last] >= least_gap
+    keep[spaced.first] = True
+    return spaced.take(keep)
 
 
 def _standardised(times: Floats) -> Floats:
