@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
 
+import nestlap as nl
 from nestlap.errors import ModelError
 from nestlap.terms.grouped import Grouped
 
@@ -82,6 +83,29 @@ def test_a_given_prior_puts_the_bar_on_the_users_scale():
     check_term(term, [0.7, 1.2, -0.4], FRAME)
 
 
+@pytest.mark.parametrize("given", [["x, z"], ["Intercept, w", "z, w"]])
+def test_correlations_that_share_any_column_are_parameters_themselves(given):
+    given = [f"g.corr[{pair}]" for pair in given]
+    term, values = build("x + z + w", given_priors=frozenset(given)), [0.7, 1.2, 0.3, 2, 0.5, -0.6, 0.1, 0.8, -0.3, 0.4]
+    check_term(term, values, FRAME)
+    own, report = dict(zip([p.name for p in term.parameters], values, strict=True)), term.report(np.array(values))
+    for name in [*given, "g.sd", "g.sd[x]", "g.sd[z]", "g.sd[w]"]:
+        assert report[name] == pytest.approx(own[name])
+    block = reported_covariance(term, values, ["Intercept", "x", "z", "w"])
+    assert_allclose(node_covariance(term, values)[:4, :4], block * np.outer(term.units, term.units))
+
+
+def test_numbers_may_fix_every_correlation():
+    rows, sds = FRAME.assign(y=FRAME.w), {"g.sd": 0.7, "g.sd[x]": 0.2, "g.sd[z]": 0.1}
+    correlations = {"g.corr[Intercept, x]": 0.5, "g.corr[Intercept, z]": -0.3, "g.corr[x, z]": 0.4}
+    fit = nl.fit("y ~ (1 + x + z | g)", rows, priors=sds | correlations)
+    scaled, groups = np.column_stack([np.full(18, 0.7), 0.2 * rows.x, 0.1 * rows.z]), rows.g.to_numpy()
+    wanted = scaled @ np.array([[1, 0.5, -0.3], [0.5, 1, 0.4], [-0.3, 0.4, 1]]) @ scaled.T
+    assert_allclose(fit.latent_covariance(rows), wanted * (groups[:, None] == groups), atol=1e-9)
+    with pytest.raises(ModelError, match="positive definite"):
+        nl.fit("y ~ (1 + x + z | g)", rows, priors=dict.fromkeys(correlations, -0.9))
+
+
 def test_every_correlation_has_the_marginal_of_a_uniform_correlation_matrix():
     term = build("0 + x + z + w + h")
     normals = np.random.default_rng(1).standard_normal((10, 4000))
@@ -111,7 +135,7 @@ def test_bars_that_cannot_be_fitted_are_refused():
         build("x", frame=FRAME.assign(x=0.1))
     with pytest.raises(ModelError, match="Nothing varies"):
         build("0")
-    with pytest.raises(ModelError, match=r"g\.corr\[x, z\].*first column"):
-        build("x + z", given_priors=frozenset({"g.corr[x, z]"}))
+    with pytest.raises(ModelError, match=r"g\.corr\[z, w\].*share one column"):
+        build("x + z + w", given_priors=frozenset({"g.corr[Intercept, x]", "g.corr[z, w]"}))
     with pytest.raises(ModelError, match=r"with \|\|"):
         build("C(x)")

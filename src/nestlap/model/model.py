@@ -158,7 +158,8 @@ class Model:
             span.contains,
             recipe.maximum_likelihood,
             given,
-            recipe.functions,
+            fixed_values={name: prior for name, prior in recipe.priors.items() if isinstance(prior, float)},
+            functions=recipe.functions,
             left_out=None if self.observed.all() else recipe.data[~self.observed],
         )
 

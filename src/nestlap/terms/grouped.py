@@ -2,8 +2,9 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal
 
 import numpy as np
@@ -106,7 +107,7 @@ class GroupEffects(Term):
 
     @abstractmethod
     def root(self, values: Floats) -> Floats:
-        """The Cholesky factor of the covariance of one group's nodes."""
+        """A square root of the covariance of one group's nodes."""
 
     def _repeat_pattern(self, rows: Ints, columns: Ints) -> None:
         """Give every group the same places, and note in `place` which of them each entry is."""
@@ -165,6 +166,8 @@ class CorrelatedEffects(GroupEffects):
 
     The partial correlation of columns j < i is taken given the columns before j. Independent
     Beta((k − j) / 2, (k − j) / 2) priors on them, counting j from 0, are uniform over correlation matrices.
+    Only those with the first column are plain correlations, which can take the user's priors. So the column
+    that the given correlations share is counted first. If numbers fix them all, they give the partial ones.
     """
 
     def __init__(self, spec: Grouped, context: Context, encoder: Encoder) -> None:
@@ -172,36 +175,42 @@ class CorrelatedEffects(GroupEffects):
         remedy = f"Write {spec} with || or with fewer columns."
         limits.require_at_most(width * (width + 1) // 2, limits.HYPERPARAMETERS, "hyperparameters in one bar", remedy)
         self.earlier, self.later = np.triu_indices(width, 1)
-        pairs = [
-            f"{spec.label}.corr[{columns[j]}, {columns[i]}]" for j, i in zip(self.earlier, self.later, strict=True)
-        ]
-        _refuse_priors_on_partials(spec, pairs[width - 1 :], columns[0], context)
+        names = {(j, i): f"{spec.label}.corr[{columns[j]}, {columns[i]}]" for j, i in combinations(range(width), 2)}
+        first = _shared_column([pair for pair, name in names.items() if name in context.given_priors], width)
+        self._known_partials = None if first is not None else _fixed_partials(spec, names, width, context)
+        self._order = np.argsort(np.arange(width) != (first or 0), kind="stable")
+        self._rank = np.argsort(self._order)
+        self._pairs = np.sort([self._order[self.earlier], self._order[self.later]], axis=0)
+        pairs = [names[j, i] for j, i in self._pairs.T]
         given = context.given_priors.intersection([*pairs, *(_sd_name(spec.label, column) for column in columns)])
         super().__init__(spec, context, encoder, centre=columns[0] == INTERCEPT and not given)
         shapes = ((width - self.earlier) / 2).tolist()
         self.parameters += tuple(bounded(name, -1, 1, 0.0, shape) for name, shape in zip(pairs, shapes, strict=True))
         self._lower = np.tril_indices(width)
-        self._repeat_pattern(*self._lower)
+        left, right = np.sort(self._order[np.array(self._lower)], axis=0)
+        self._repeat_pattern(right, left)
         # Each parameter moves one row of the root: an sd all of it, a partial correlation from its own column on.
-        self._moved = np.concatenate([np.arange(width), self.later])
+        self._moved = np.concatenate([self._rank, self.later])
         self._own = np.eye(width)[self.earlier]
         self._after = np.vstack([np.ones((width, width)), np.arange(width) > self.earlier[:, None]])
 
     def _partials_and_lengths(self, values: Floats) -> tuple[Floats, Floats]:
-        """Two matrices whose product is the root: column j takes a share of the length that its row has left."""
+        """Two matrices whose product is a triangular root: column j takes a share of the length its row has left."""
         partials = np.zeros((*values.shape[:-1], self.width, self.width))
-        partials[..., self.later, self.earlier] = values[..., self.width :]
+        partials[..., self.later, self.earlier] = (
+            values[..., self.width :] if self._known_partials is None else self._known_partials
+        )
         lengths = np.empty_like(partials)
-        lengths[..., 0] = values[..., : self.width] * self.units
+        lengths[..., 0] = (values[..., : self.width] * self.units)[..., self._order]
         lengths[..., 1:] = np.sqrt((1 - partials) * (1 + partials))[..., :-1]
         return partials + np.eye(self.width), lengths.cumprod(axis=-1)
 
     def root(self, values: Floats) -> Floats:
-        return np.multiply(*self._partials_and_lengths(values))
+        return np.multiply(*self._partials_and_lengths(values))[..., self._rank, :]
 
     def precision(self, values: Floats) -> Precision:
         partials, lengths = self._partials_and_lengths(values)
-        root, partial, groups = partials * lengths, values[self.width :], self.levels.size
+        root, partial, groups = partials * lengths, partials[self.later, self.earlier], self.levels.size
         inverse_root = lapack.dtrtri(root, lower=1)[0]
         block = inverse_root.T @ inverse_root
         rates = np.concatenate([1 / values[: self.width], partial / ((partial - 1) * (1 + partial))])
@@ -218,7 +227,7 @@ class CorrelatedEffects(GroupEffects):
         root = self.to_user @ self.root(values)
         sds = np.linalg.norm(root, axis=-1)
         directions = root / sds[..., None]
-        correlations = (directions[..., self.later, :] * directions[..., self.earlier, :]).sum(axis=-1)
+        correlations = (directions[..., self._pairs[0], :] * directions[..., self._pairs[1], :]).sum(axis=-1)
         return super().report(np.concatenate([sds, correlations.clip(-1, 1)], axis=-1))
 
 
@@ -238,10 +247,26 @@ def _standardisation(spec: Grouped, encoder: Encoder, weights: Floats, *, centre
     return means, spreads
 
 
-def _refuse_priors_on_partials(spec: Grouped, names: Sequence[str], first: str, context: Context) -> None:
-    given = sorted(context.given_priors.intersection(names))
-    if given:
+def _shared_column(pairs: list[tuple[int, int]], width: int) -> int | None:
+    """The first column that is in every pair."""
+    return next((column for column in range(width) if all(column in pair for pair in pairs)), None)
+
+
+def _fixed_partials(spec: Grouped, names: Mapping[tuple[int, int], str], width: int, context: Context) -> Floats:
+    """The canonical partial correlations, where `priors=` fixes every correlation by a number."""
+    given = [name for name in names.values() if name in context.given_priors]
+    if not all(name in context.fixed_values for name in names.values()):
         raise ModelError(
-            f"priors= cannot set {show(given)}: in {spec} only the correlations with the first column, {first}, are "
-            f"free of each other. Give those columns a bar of their own, or use || for no correlations."
+            f"priors= cannot set {show(given)} together, since in {spec} they limit each other. Set only "
+            "correlations that share one column, or fix all of them by numbers."
         )
+    correlations = np.eye(width)
+    for (j, i), name in names.items():
+        correlations[i, j] = context.fixed_values[name]
+    try:
+        root = np.linalg.cholesky(correlations)
+    except np.linalg.LinAlgError:
+        raise ModelError(f"The values of {show(given)} are no positive definite matrix. Move them towards 0.") from None
+    lengths_left = np.sqrt(np.cumsum(root[:, ::-1] ** 2, axis=1)[:, ::-1])
+    earlier, later = np.triu_indices(width, 1)
+    return root[later, earlier] / lengths_left[later, earlier]

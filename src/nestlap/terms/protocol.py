@@ -33,6 +33,8 @@ class Context:
     maximum_likelihood : bool
     given_priors : frozenset of str
         The names in `priors=`.
+    fixed_values : mapping
+        Those of them that a number fixes, with the number.
     functions : mapping
         The caller's functions that the formula names.
     left_out : DataFrame, optional
@@ -46,6 +48,7 @@ class Context:
     spans: Callable[[Floats], bool] = lambda column: False
     maximum_likelihood: bool = False
     given_priors: frozenset[str] = frozenset()
+    fixed_values: Mapping[str, float] = field(default_factory=dict)
     functions: Mapping[str, Any] = field(default_factory=dict)
     left_out: pd.DataFrame | None = None
 
