@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
-from nestlap.errors import ModelError, ModelWarning
-from nestlap.families import FAMILIES, Family, Link, Log, Observations, family
+from nestlap.errors import ModelError
+from nestlap.families import FAMILIES, Family, Link, Log, Observations, ZeroInflated, family
 
 INVERSES = {
     "identity": lambda eta: eta,
@@ -82,7 +82,7 @@ class Case:
 
     def __init__(self, name, link, inflated, n=24):
         rng = np.random.default_rng(1)
-        self.family = family(name, link).zero_inflated() if inflated else family(name, link)
+        self.family = ZeroInflated(family(name, link)) if inflated else family(name, link)
         own, twin = TWINS[name]
         self.eta = rng.uniform(-1.2, 0.9, n)
         self.values = np.array(own + [-0.6, 0.4] * inflated)
@@ -294,7 +294,7 @@ def test_default_priors_are_free_of_units(factor, shift):
     y, x, eta = np.array([0, 0, 1.5, 4, 0.2, 0]), np.array([1.0, 2, 4, 3, 9, 5]), np.linspace(-1, 1, 6)
 
     def at_one_prior_draw(y, x, eta):
-        rows = family("tweedie").zero_inflated().bind(observe(y, x=x), 1.0, 1.0, ZERO_NAMES)
+        rows = ZeroInflated(family("tweedie")).bind(observe(y, x=x), 1.0, 1.0, ZERO_NAMES)
         values = np.array([p.prior.value(z) for p, z in zip(rows.parameters, [0.3, -0.5, 0.8, -0.4], strict=True)])
         return rows.log_density(eta, values), rows.report(values)
 
@@ -310,16 +310,9 @@ def test_default_priors_are_free_of_units(factor, shift):
 @pytest.mark.parametrize("name", ["tweedie.dispersion", "zero_inflation.Intercept", "zero_inflation.x"])
 def test_a_given_prior_falls_on_the_users_scale(name):
     data = observe([0, 0, 15, 40], x=[2001, 2002, 2004, 2009])
-    rows = family("tweedie").zero_inflated().bind(data, 1.0, 1.0, ZERO_NAMES, frozenset({name}))
+    rows = ZeroInflated(family("tweedie")).bind(data, 1.0, 1.0, ZERO_NAMES, frozenset({name}))
     values = np.random.default_rng(0).uniform(1.1, 1.9, (2, 5, 4))
     assert_allclose(rows.report(values)[name], values[..., [p.name for p in rows.parameters].index(name)])
-
-
-def test_an_aliased_zero_column_is_dropped_and_named():
-    with pytest.warns(ModelWarning, match=r"zero_inflation\.x"):
-        rows = family("poisson").zero_inflated().bind(observe([0, 1, 2], x=[3, 3, 3]), 1.0, 1.0, ZERO_NAMES)
-    assert rows.report(np.array([0.5])) == pytest.approx({"zero_inflation.Intercept": 0.5})
-    assert_allclose(rows.mean(np.zeros(3), np.array([0.5])), special.expit(-0.5))
 
 
 def test_scales():
@@ -331,7 +324,7 @@ def test_scales():
     assert_allclose(scales(family("gaussian"), [1, 3, 9]), (np.std([1, 2, 2, 7]), 3))
     assert_allclose(scales(family("gaussian"), [0, 1, 2]), (1, 0))
     assert_allclose(scales(family("lognormal"), np.exp([1, 3, 9])), (np.std([1, 2, 2, 7]), 3))
-    assert_allclose(scales(family("lognormal").zero_inflated(), [np.e, 0, np.exp(9)]), (3, 4))
+    assert_allclose(scales(ZeroInflated(family("lognormal")), [np.e, 0, np.exp(9)]), (3, 4))
     assert_allclose(scales(family("poisson"), [0, 0, 0]), (1, np.log(0.5 / 4) - 1))
     assert_allclose(scales(family("gamma"), [1, 3, 9]), (1, np.log(4) - 1))
     assert_allclose(scales(family("binomial"), [1, 2, 0], np.array([2, 3, 8])), (1, np.log(5.5 / 11.5) - 22 / 16))
@@ -369,9 +362,9 @@ def test_simulated_responses_pass_the_check(case):
         (lambda: family("poison"), "Did you mean 'poisson'"),
         (lambda: family("binomial", link="log"), "link 'log'.*'logit', 'probit', 'cloglog'"),
         (lambda: family("gamma", link="inverse"), "link 'inverse'"),
-        (lambda: family("gaussian").zero_inflated(), "zero_inflation"),
-        (lambda: family("beta").zero_inflated().check(np.array([0.0, 1.0]), None, "y"), "1 exact one"),
-        (lambda: family("gamma").zero_inflated().check(np.zeros(3), None, "y"), "all zeros"),
+        (lambda: ZeroInflated(family("gaussian")), "zero_inflation"),
+        (lambda: ZeroInflated(family("beta")).check(np.array([0.0, 1.0]), None, "y"), "1 exact one"),
+        (lambda: ZeroInflated(family("gamma")).check(np.zeros(3), None, "y"), "all zeros"),
     ],
 )
 def test_what_cannot_be_fitted_is_refused(call, message):
@@ -405,5 +398,5 @@ class Exponential(Family):
 
 def test_a_users_family_gets_a_hurdle():
     data, eta = observe([0, 0.4, 3], x=[1, 2, 4]), np.array([0.1, -1, 2])
-    own, gamma = (family(f).zero_inflated().bind(data, 1.0, 1.0, ZERO_NAMES) for f in (Exponential(), "gamma"))
+    own, gamma = (ZeroInflated(family(f)).bind(data, 1.0, 1.0, ZERO_NAMES) for f in (Exponential(), "gamma"))
     assert_allclose(own.log_density(eta, np.array([0.2, 0.5])), gamma.log_density(eta, np.array([1, 0.2, 0.5])))

@@ -250,6 +250,21 @@ def test_negbin_on_huge_counts_is_gamma(mode):
     assert_allclose(negbin.summary(), gamma.summary(), atol=2e-3)
 
 
+def test_an_aliased_zero_column_is_dropped_and_named():
+    aliased, plain = (nl.fit("count ~ x", ROWS, "poisson", zero_inflation=zero) for zero in ("~ z + I(2 * z)", "~ z"))
+    assert_same(aliased, plain)
+    assert "Dropped 'zero_inflation.I(2 * z)'" in str(aliased)
+
+
+def test_an_offset_alone_fixes_the_zero_inflation():
+    rows = ROWS.assign(odds=-1.5)
+    by_offset = nl.fit("count ~ x", rows, "negbin", zero_inflation="~ 0 + offset(odds)", mode="ml")
+    fixed = nl.fit(
+        "count ~ x", rows, "negbin", zero_inflation="~ 1", priors={"zero_inflation.Intercept": -1.5}, mode="ml"
+    )
+    assert_same(by_offset, fixed)
+
+
 def test_a_group_sd_of_zero_is_the_model_without_the_term():
     fixed = nl.fit("count ~ x + (1 | g)", ROWS, "poisson", priors={"g.sd": 0})
     assert_allclose(fixed.coef(), nl.fit("count ~ x", ROWS, "poisson").coef(), atol=1e-4)

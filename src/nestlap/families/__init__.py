@@ -14,6 +14,7 @@ from nestlap.families.poisson import Poisson
 from nestlap.families.protocol import Family, Rows
 from nestlap.families.student_t import StudentT
 from nestlap.families.tweedie import Tweedie
+from nestlap.families.zero_inflation import ZeroInflated
 
 __all__ = [
     "FAMILIES",
@@ -26,6 +27,7 @@ __all__ = [
     "Observations",
     "Probit",
     "Rows",
+    "ZeroInflated",
     "family",
 ]
 

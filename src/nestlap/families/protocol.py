@@ -125,12 +125,6 @@ class Family(ABC):
             raise ModelError(f"The {self.name} family does not take the link {name!r}. Choose from: {show(offered)}.")
         return replace(self, link=offered[name])
 
-    def zero_inflated(self) -> "Family":
-        """This family with extra zeros, or behind a hurdle if it has no zeros of its own."""
-        from nestlap.families.zero_inflation import ZeroInflated
-
-        return ZeroInflated(self)
-
     def bind(
         self,
         observations: Observations,

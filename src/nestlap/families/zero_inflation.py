@@ -8,7 +8,7 @@ from scipy import special
 
 from nestlap.arrays import Floats, Ints
 from nestlap.coordinates import Normal
-from nestlap.errors import ModelError, show, warn
+from nestlap.errors import ModelError
 from nestlap.families.links import Link
 from nestlap.families.observations import Observations
 from nestlap.families.protocol import Family, Rows
@@ -24,12 +24,11 @@ class ZeroInflated(Family):
 
     The parameters are those of `base`, then the coefficients of ζ on orthonormal columns, so that
     their prior is the same however the user's columns are coded. `bind` sets `to_user`, the matrix
-    from those to the coefficients of all the user's columns, and `kept`, the columns that are not aliased.
+    from those to the coefficients of the user's columns, which must be linearly independent.
     """
 
     base: Family
     to_user: tuple[tuple[float, ...], ...] = field(default=(), repr=False)
-    kept: tuple[int, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if self.base.support[0] != 0:
@@ -48,9 +47,6 @@ class ZeroInflated(Family):
 
     def with_link(self, link: str | Link) -> Family:
         return replace(self, base=self.base.with_link(link))
-
-    def zero_inflated(self) -> Family:
-        return self
 
     def check(self, y: Floats, trials: Floats | None, name: str) -> None:
         if self.hurdle:
@@ -88,16 +84,20 @@ class ZeroInflated(Family):
         names = [f"zero_inflation.{name}" for name in zero_names]
         share = (observations.weights @ (observations.y == 0) + 0.5) / (observations.weights.sum() + 1)
         start = float(special.logit(share if self.hurdle else share / 2))
-        kept, to_user, coefficients = _coefficients(observations, names, given_priors, start)
-        bound = ZeroInflated(base.family, tuple(map(tuple, to_user.tolist())), tuple(kept))
+        to_user, coefficients = _coefficients(observations, names, given_priors, start)
+        bound = ZeroInflated(base.family, tuple(map(tuple, to_user.tolist())))
         return Rows(bound, observations, base.parameters + coefficients)
 
     def _own(self, values: Floats) -> Floats:
         """The values of the parameters of `base`."""
-        return values[..., : values.shape[-1] - len(self.kept)]
+        return values[..., : values.shape[-1] - len(self.to_user)]
+
+    @property
+    def _to_user(self) -> Floats:
+        return np.reshape(self.to_user, (len(self.to_user),) * 2)
 
     def _user_coefficients(self, values: Floats) -> Floats:
-        return values[..., values.shape[-1] - len(self.kept) :] @ np.array(self.to_user).T
+        return values[..., values.shape[-1] - len(self.to_user) :] @ self._to_user.T
 
     def _log_odds(self, data: Observations, values: Floats) -> Floats:
         log_odds = _design(data) @ self._user_coefficients(values)
@@ -151,11 +151,10 @@ class ZeroInflated(Family):
         by_log_odds = np.zeros((count, *eta.shape))
         by_log_odds[..., rows] = np.negative(w)
         by_log_odds[0] += (data.y == 0) - special.expit(self._log_odds(data, values))
-        return result + [list(by_log_odds * column) for column in (_design(data) @ np.array(self.to_user)).T]
+        return result + [list(by_log_odds * column) for column in (_design(data) @ self._to_user).T]
 
     def reported(self, values: Floats) -> Floats:
-        coefficients = self._user_coefficients(values)[..., list(self.kept)]
-        return np.concatenate([self.base.reported(self._own(values)), coefficients], axis=-1)
+        return np.concatenate([self.base.reported(self._own(values)), self._user_coefficients(values)], axis=-1)
 
     def width(self, values: Floats) -> float:
         return self.base.width(self._own(values))
@@ -185,8 +184,8 @@ def _design(data: Observations) -> Floats:
 
 def _coefficients(
     data: Observations, names: list[str], given_priors: frozenset[str], start: float
-) -> tuple[list[int], Floats, tuple[Parameter, ...]]:
-    """The columns that are not aliased, the map from their parameters to the user's coefficients, and the parameters.
+) -> tuple[Floats, tuple[Parameter, ...]]:
+    """The map from the parameters to the user's coefficients, and the parameters.
 
     Gram-Schmidt makes the columns with default priors orthonormal. A column with a prior of its own
     keeps its scale, and loses only what those span, so its parameter is the user's coefficient.
@@ -198,24 +197,19 @@ def _coefficients(
     basis: list[int] = []
     parameters: dict[int, Parameter] = {}
     for i in sorted(range(len(names)), key=lambda i: names[i] in given_priors):
-        length = np.linalg.norm(columns[:, i])
         for j in basis:
             overlap = columns[:, j] @ columns[:, i]
             columns[:, i] -= overlap * columns[:, j]
             to_user[:, i] -= overlap * to_user[:, j]
         rest = float(np.linalg.norm(columns[:, i]))
-        aliased = rest <= 1e-10 * length
         if names[i] in given_priors:
-            unit = 1.0 if aliased else 1 / rest
+            unit = 1 / rest
             parameters[i] = Parameter(names[i], Normal(0, _PRIOR_SD * unit), Normal(0, unit), 0.0, (-np.inf, np.inf))
-        elif not aliased:
+        else:
             columns[:, i] /= rest
             to_user[:, i] /= rest
             basis.append(i)
             level = float(root @ columns[:, i])  # its coefficient in the fit of a constant 1
             prior, first = Normal(-offset * level, _PRIOR_SD), (start - offset) * level
             parameters[i] = Parameter(names[i], prior, Normal(first, 1.0), first, (-np.inf, np.inf))
-    kept = sorted(parameters)
-    if dropped := [name for i, name in enumerate(names) if i not in parameters]:
-        warn(f"Dropped {show(dropped)}: aliased with other columns of the zero_inflation formula.")
-    return kept, to_user[:, kept], tuple(parameters[i] for i in kept)
+    return to_user, tuple(parameters[i] for i in range(len(names)))

@@ -13,7 +13,7 @@ from nestlap import limits
 from nestlap.arrays import Floats
 from nestlap.data import Encoder, as_frame
 from nestlap.errors import ModelError, held_warnings, show
-from nestlap.families import Cloglog, Family, Identity, Log, Observations
+from nestlap.families import Cloglog, Family, Identity, Log, Observations, ZeroInflated
 from nestlap.formula import parse_one_sided
 from nestlap.model.companions import require_distinct, warn_of_fixed_and_grouped, with_companions
 from nestlap.model.fixed import FixedEffects
@@ -106,7 +106,7 @@ class Model:
         limits.require_at_most(len(recipe.specs), limits.HYPERPARAMETERS, "latent terms", "Use fewer terms.")
         require_distinct(recipe.specs)
         self.formula, self.columns = recipe.formula, tuple(recipe.data.columns)
-        self.family = recipe.family if recipe.zero_inflation is None else recipe.family.zero_inflated()
+        self.family = recipe.family if recipe.zero_inflation is None else ZeroInflated(recipe.family)
         self.observed, rows, trials, frequencies = observed_rows(recipe)
         self.frame, weights = rows.reset_index(drop=True), trials * frequencies
         self.response = Response(recipe.response, rows, trials, recipe.family, recipe.functions)
