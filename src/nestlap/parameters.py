@@ -7,6 +7,8 @@ import numpy as np
 
 from nestlap.coordinates import Coordinate, Exponential, FoldedInterval, FoldedScale, LogNormal, Power, SymmetricBeta
 
+COEFFICIENT_SD = 5.0  # of the default prior on a standardised coefficient, in units of the predictor's scale
+
 
 @dataclass(frozen=True)
 class Parameter:

@@ -129,6 +129,13 @@ class Coordinates:
         return EARTH_RADIUS * np.column_stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
 
 
+def checked_lonlat(lonlat: object) -> bool | None:
+    """A term's `lonlat=` as True, False or None."""
+    if not isinstance(lonlat, bool | np.bool_ | None):
+        raise ModelError(f"lonlat must be True or False, and was given {lonlat!r:.60}.")
+    return None if lonlat is None else bool(lonlat)
+
+
 def _named(column: str, names: set[str]) -> bool:
     """Whether one of the words in a name such as `site_lon` or `decimalLatitude` is among `names`."""
     return any(word.lower() in names for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", column))

@@ -58,11 +58,8 @@ def latent_specs(
     calls = [call for term in written if isinstance(term, Latent) for call in term.calls]
     if areal is not None and not any(call.startswith("spatial(") for call in calls):
         raise ModelError(f"A dict for spatial= needs the column of regions: {_AREAL_USAGE}.")
-    for argument, given in {
-        "spatial": spatial if areal is None else None,
-        "temporal": temporal,
-        "latent": latent,
-    }.items():
+    arguments = {"spatial": spatial if areal is None else None, "temporal": temporal, "latent": latent}
+    for argument, given in arguments.items():
         for spec in [] if given is None else given if isinstance(given, list | tuple) else [given]:
             if not isinstance(spec, TermSpec):
                 raise ModelError(
@@ -78,8 +75,7 @@ def _build(term: Latent, scope: Mapping[str, Any], areal: Mapping[str, Any] | No
     if len(term.calls) == 1:
         return _call(term.calls[0], scope, areal, by)
     first, second = (_call(text, scope, areal, {}) for text in term.calls)
-    swapped = (first.kind == "temporal" and second.kind != "temporal") or (second.kind == "spatial" != first.kind)
-    return spatiotemporal(*((second, first) if swapped else (first, second)), **by)
+    return spatiotemporal(first, second, **by)
 
 
 def _call(text: str, scope: Mapping[str, Any], areal: Mapping[str, Any] | None, given: dict[str, Any]) -> TermSpec:
@@ -99,11 +95,8 @@ def _call(text: str, scope: Mapping[str, Any], areal: Mapping[str, Any] | None, 
         if option not in signature.parameters:
             raise unknown(f"option of {call.func.id}", option, list(signature.parameters)[1:])
     positional = call.args
-    if (
-        first == "columns"
-        and positional
-        and not (len(positional) == 1 and isinstance(positional[0], ast.List | ast.Tuple))
-    ):
+    listed = len(positional) == 1 and isinstance(positional[0], ast.List | ast.Tuple)
+    if first == "columns" and positional and not listed:
         positional = [ast.List(positional)]
     try:
         arguments = signature.bind(*positional, **keywords, **given).arguments

@@ -12,8 +12,7 @@ from nestlap.latent import TETHER, LatentPrior, Precision
 from nestlap.model.linear import LinearPart
 from nestlap.model.priors import normal_or_number
 from nestlap.model.span import triangle
-
-_PRIOR_WIDTH = 5.0  # in units of the predictor's scale
+from nestlap.parameters import COEFFICIENT_SD
 
 
 class FixedEffects(LatentPrior):
@@ -63,7 +62,7 @@ class FixedEffects(LatentPrior):
             self.maximised = np.arange(self.size)
             entries[self.pattern[0] == self.pattern[1]] = TETHER / scale**2
         else:
-            own, default_root = self._free & ~default, default_root / (_PRIOR_WIDTH * scale)
+            own, default_root = self._free & ~default, default_root / (COEFFICIENT_SD * scale)
             root = np.vstack([default_root @ self.to_user[default], self.to_user[own] / sds[own, None]])
             diagonals = [default_root.diagonal(), 1 / sds[own], self._scales, rotation.diagonal()]
             entries, log_det = (root.T @ root)[self.pattern], 2 * np.log(np.abs(np.concatenate(diagonals))).sum()

@@ -158,10 +158,8 @@ def write_recipe(
         maximum_likelihood=maximum_likelihood,
         functions=scope,
     )
-    expressions, index = (
-        recipe.expressions(recipe.specs),
-        [name for spec in recipe.specs for name in spec.index_columns],
-    )
+    expressions = recipe.expressions(recipe.specs)
+    index = [name for spec in recipe.specs for name in spec.index_columns]
     taken = {*columns_of(expressions), *index}
     fixed = expand_dot(formula.fixed, (name for name in frame.columns if name not in taken))
     expressions += recipe.bound([fixed])

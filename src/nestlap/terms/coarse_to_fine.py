@@ -6,6 +6,7 @@ from typing import Literal, NoReturn
 
 import numpy as np
 
+from nestlap.data.sites import checked_lonlat
 from nestlap.errors import ModelError, lists_its_options
 from nestlap.terms.protocol import Context, TermSpec
 
@@ -56,8 +57,6 @@ def spatial_cf(columns: Sequence[str], lonlat: bool | None = None, name: str | N
             f"cf takes the names of two different coordinate columns, as in cf(x, y) or spatial_cf(['x', 'y']), "
             f"and was given {columns!r}. For another number of coordinates use gp."
         )
-    if not isinstance(lonlat, bool | np.bool_ | None):
-        raise ModelError(f"lonlat must be True or False, and was given {lonlat!r}.")
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise ModelError(f"name must be some text, and was given {name!r}.")
-    return CoarseToFine(tuple(map(str, names)), None if lonlat is None else bool(lonlat), name)
+    return CoarseToFine(tuple(map(str, names)), checked_lonlat(lonlat), name)

@@ -49,7 +49,7 @@ class Interaction(Structured):
         if isinstance(factor, Structured):
             return replace(factor, by=self.by, group_var=self.group_var)
         factors = (self.group_var, *factor.factors) if self.group_var else factor.factors
-        return Grouped(factors, f"0 + {self.multiplier}" if self.by else "1")
+        return self.group_levels(*factors)
 
     def build_plain(self, context: Context) -> Term:
         single = SpaceTime(self, context)

@@ -15,6 +15,7 @@ from nestlap.arrays import Floats, Matrix
 from nestlap.data import Encoder, quoted
 from nestlap.errors import ModelError, show
 from nestlap.latent import Precision
+from nestlap.terms.grouped import Grouped
 from nestlap.terms.protocol import Companion, Context, Effects, Extension, Term, TermSpec
 
 _EXPRESSION = re.compile(r"[`:{]|^[\w.]+\(.*\)$")
@@ -92,6 +93,10 @@ class Structured(TermSpec):
         if self.multiplier and self.centred:
             return (Companion(self.multiplier, f"the average coefficient, since {self.label} sums to zero"),)
         return ()
+
+    def group_levels(self, *factors: str) -> Grouped:
+        """The bar that gives each group a level of this term: an intercept, or with `by` a slope."""
+        return Grouped(factors, f"0 + {self.multiplier}" if self.by else "1")
 
     def as_factor(self) -> Self:
         """This term as it enters an interaction."""

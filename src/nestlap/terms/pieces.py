@@ -1,9 +1,11 @@
 """Small parts that several terms are made of."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+from scipy.sparse.linalg import LinearOperator
 
 from nestlap.arrays import Floats, Ints
 from nestlap.latent import Precision
@@ -23,6 +25,11 @@ def weighted_rows(nodes: Ints, weights: Floats, size: int) -> sparse.csr_array:
     used = weights != 0
     starts = np.concatenate([[0], np.cumsum(used.sum(axis=1))])
     return sparse.csr_array((weights[used], nodes[used], starts), shape=(len(nodes), size))
+
+
+def as_operator(shape: tuple[int, ...], draw: Callable[[Floats], Floats]) -> LinearOperator:
+    """The linear map that `draw` applies to each column of a matrix."""
+    return LinearOperator(shape, matvec=lambda normals: draw(normals.reshape(-1, 1)), matmat=draw, dtype=float)
 
 
 @dataclass(frozen=True)

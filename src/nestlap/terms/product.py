@@ -19,6 +19,7 @@ from nestlap.parameters import Parameter, standard_deviation
 from nestlap.terms.contrasts import constraint_count, row_products, with_fewer_constraints
 from nestlap.terms.grouped import Grouped
 from nestlap.terms.modifiers import Structured
+from nestlap.terms.pieces import as_operator
 from nestlap.terms.protocol import Context, Effects, Extension, Term, TermSpec
 
 _FEW_CONSTRAINTS = 30
@@ -86,7 +87,7 @@ class Placed(NamedTuple):
             nodes = self.prior().colour(normals)
             return design @ (nodes - null @ (null.T @ nodes))
 
-        return _operator(design.shape, draw)
+        return as_operator(design.shape, draw)
 
 
 class Product(Term):
@@ -231,7 +232,7 @@ def _joint_extension(left: Placed, right: Placed, sd: float) -> Extension:
             owned = zip(parts, np.split(normals, ends[:-1]), strict=True)
             return sd * np.sum([part @ own for part, own in owned], axis=0)
 
-        return _operator((len(variance), ends[-1]), draw)
+        return as_operator((len(variance), ends[-1]), draw)
 
     return Extension(design, sd**2 * variance, root)
 
@@ -250,8 +251,4 @@ def _paired_root(
             total[rows] += loading[narrow_places[rows], None] * (wide @ own)[wide_places[rows]]
         return total
 
-    return _operator((len(wide_places), wide.shape[1] * narrow.shape[1]), draw)
-
-
-def _operator(shape: tuple[int, ...], draw: Callable[[Floats], Floats]) -> LinearOperator:
-    return LinearOperator(shape, matvec=lambda normals: draw(normals.reshape(-1, 1)), matmat=draw, dtype=float)
+    return as_operator((len(wide_places), wide.shape[1] * narrow.shape[1]), draw)

@@ -166,7 +166,7 @@ def _require_distinct(labels: pd.Index, owner: str) -> None:
 
 
 def adjacency_from_polygons(polygons: Any, label: str, contiguity: str = "queen") -> dict[Any, list[Any]]:
-    """Find which polygons touch. It needs the ``geo`` extra.
+    """Find which polygons touch. It needs libpysal, which is in the ``geo`` extra.
 
     Parameters
     ----------
@@ -197,6 +197,6 @@ def adjacency_from_polygons(polygons: Any, label: str, contiguity: str = "queen"
     try:
         from libpysal import graph
     except ImportError as error:
-        raise ImportError("adjacency_from_polygons needs libpysal: pip install 'nestlap[geo]'") from error
+        raise ImportError("adjacency_from_polygons needs libpysal: pip install libpysal") from error
     names, touching = labels.tolist(), graph.Graph.build_contiguity(shapes, rook=contiguity == "rook").neighbors
     return {name: [names[other] for other in touching[row]] for row, name in enumerate(names)}

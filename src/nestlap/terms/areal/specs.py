@@ -10,7 +10,6 @@ from nestlap.terms.areal.adjacency import Graph, as_graph
 from nestlap.terms.areal.fields import Convolution, Field, Intrinsic, Proper
 from nestlap.terms.areal.regions import Regions
 from nestlap.terms.contrasts import with_fewer_constraints
-from nestlap.terms.grouped import Grouped
 from nestlap.terms.modifiers import Structured
 from nestlap.terms.product import Copies
 from nestlap.terms.protocol import Companion, Context, Term
@@ -46,7 +45,7 @@ class Areal(Structured):
     def companions(self) -> Sequence[Companion]:
         if not (self.centred and self.group_var):
             return super().companions()
-        means = Grouped((self.group_var,), f"0 + {self.multiplier}" if self.by else "1")
+        means = self.group_levels(self.group_var)
         return (*super().companions(), Companion(means, f"each group's mean, since {self.label} sums to zero in each"))
 
     def build_plain(self, context: Context) -> Term:

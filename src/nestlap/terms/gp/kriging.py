@@ -9,7 +9,7 @@ from nestlap.data.sites import distinct_sites
 from nestlap.terms.gp.layout import Places, distinct_places
 from nestlap.terms.gp.matern import Matern
 from nestlap.terms.gp.neighbours import Neighbourhoods
-from nestlap.terms.pieces import one_hot, weighted_rows
+from nestlap.terms.pieces import as_operator, one_hot, weighted_rows
 
 _DENSE = 2000
 _NEIGHBOURS = 30
@@ -46,4 +46,4 @@ def _prior_root(matern: Matern, range_: float, places: Places, extent: float) ->
     def colour(normals: Floats) -> Floats:
         return spsolve_triangular(steps, (np.sqrt(variance) * normals.T).T, unit_diagonal=True)[rank]
 
-    return LinearOperator((size, size), matvec=colour, matmat=colour, dtype=float)
+    return as_operator((size, size), colour)

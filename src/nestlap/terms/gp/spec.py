@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
 
-import numpy as np
-
+from nestlap.data.sites import checked_lonlat
 from nestlap.errors import ModelError, lists_its_options, unknown
 from nestlap.terms.gp.basis import Box
 from nestlap.terms.gp.exact import ExactField
@@ -129,13 +128,11 @@ def spatial_gp(
             f"approx={approx!r} serves nu=1, 1.5 and 2.5: a field with nu=0.5 is too rough for a smooth basis. "
             "Use approx='nngp', 'exact' or 'auto'."
         )
-    if not isinstance(lonlat, bool | np.bool_ | None):
-        raise ModelError(f"lonlat must be True or False, and was given {lonlat!r:.60}.")
     return GaussianProcess(
         tuple(map(str, names)),
         float(nu),
         approx,
-        None if lonlat is None else bool(lonlat),
+        checked_lonlat(lonlat),
         _count("neighbours", neighbours, approx, ("nngp",)),
         _count("resolution", resolution, approx, ("spde", "hsgp")),
         name=name,

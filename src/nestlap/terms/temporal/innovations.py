@@ -9,7 +9,7 @@ from scipy.linalg import lapack
 from scipy.sparse.linalg import LinearOperator
 
 from nestlap.arrays import Floats, Ints, Mask
-from nestlap.terms.pieces import weighted_rows
+from nestlap.terms.pieces import as_operator, weighted_rows
 from nestlap.terms.protocol import Extension
 from nestlap.terms.temporal.chains import Places
 
@@ -59,13 +59,12 @@ def operator(rows: Mask, normals: int, draw: Callable[[Floats], Floats]) -> Line
     if not normals:
         return sparse.csr_array((len(rows), 0))
 
-    def times(z: Floats) -> Floats:
-        z = np.asarray(z, dtype=float).reshape(normals, -1)
+    def fill(z: Floats) -> Floats:
         result = np.zeros((len(rows), z.shape[1]))
         result[rows] = draw(z)
         return result
 
-    return LinearOperator((len(rows), normals), matvec=times, matmat=times, dtype=float)
+    return as_operator((len(rows), normals), fill)
 
 
 def markov_extension(places: Places, bridge: Bridge, size: int, sd: float) -> Extension:

@@ -9,6 +9,7 @@ from scipy import sparse
 from nestlap.arrays import Floats, Ints, Mask
 from nestlap.errors import warn
 from nestlap.latent import TETHER, Constraints, Precision
+from nestlap.parameters import COEFFICIENT_SD
 from nestlap.terms.pieces import weighted_rows
 from nestlap.terms.protocol import Context, Effects, Extension
 from nestlap.terms.temporal.bends import between_knots, integrated_innovation
@@ -19,7 +20,6 @@ from nestlap.terms.temporal.walks import Walk, geometric_mean, scaled_by_sd
 
 _RESOLUTION = 1e-4  # the least gap between the knots of irregular times, as a share of the span
 _MOST_KNOTS = 6000  # of one walk on regular times: the condition number of Q grows as their fourth power
-_SLOPE_PRIOR = 5.0  # in units of the predictor's scale, as for fixed effects
 
 
 class SecondOrderWalk(Walk):
@@ -77,7 +77,7 @@ class SecondOrderWalk(Walk):
             return
         gap = float(np.median(self.knots.gaps))
         # An RW2 smooths over (its precision / the data's information per step)^¼ steps.
-        if gap**4 * information.sum() / (gap * self.knots.size) > self.spread / values[0] ** 2:
+        if gap**3 * information.sum() / self.knots.size > self.spread / values[0] ** 2:
             warn(
                 f"{self.name} changes faster than its knots can follow, which on so long a series are "
                 f"{self.timeline.axis.describe(gap * self.step)} apart. Add ar1() or a cycle for the fast changes."
@@ -103,7 +103,7 @@ class SecondOrderWalk(Walk):
         widened = sparse.csr_array((matrix.data, matrix.indices, matrix.indptr), shape=(len(anchors), self.size))
         self.constraints = Constraints(widened, anchors)
         self.pattern = (np.append(self.pattern[0], node), np.append(self.pattern[1], node))
-        self._slope_precision = (TETHER if context.maximum_likelihood else _SLOPE_PRIOR**-2) / context.scale**2
+        self._slope_precision = (TETHER if context.maximum_likelihood else COEFFICIENT_SD**-2) / context.scale**2
         if context.maximum_likelihood:
             self.maximised = np.array([node])
 

@@ -66,7 +66,7 @@ class RandomWalk(Temporal):
 
     def start(self, group: str) -> Grouped:
         """The grouped term from which a panel starts."""
-        return Grouped((group,), f"0 + {self.multiplier}" if self.multiplier else "1")
+        return self.group_levels(group)
 
     def timeline(self, context: Context) -> Timeline:
         """The walk's times, folded onto one period if it is cyclic."""
@@ -225,7 +225,10 @@ def temporal_rw2(
 ) -> RW2:
     """A second-order random walk: a smooth trend, with its linear part, or if cyclic a smooth season.
 
-    It takes the options of `temporal_rw1`. With `group_var`, each group starts from its own level and slope.
+    Parameters
+    ----------
+    time, group_var, cyclic, period, by, name
+        As in `temporal_rw1`. With `group_var`, each group starts from its own level and slope.
     """
     return RW2(time, cyclic, as_duration(period, "period"), group_var=group_var, by=by, name=name)
 
@@ -255,7 +258,12 @@ def temporal_ar1(
 def temporal_ou(time: str, group_var: str | None = None, *, by: str | None = None, name: str | None = None) -> OU:
     """An Ornstein-Uhlenbeck process on any times, with covariance sd² · exp(−decay · time apart).
 
-    Its options are as in `temporal_rw1`. For dates, `decay` is per day.
+    For dates, `decay` is per day.
+
+    Parameters
+    ----------
+    time, group_var, by, name
+        As in `temporal_rw1`.
     """
     return OU(time, group_var=group_var, by=by, name=name)
 

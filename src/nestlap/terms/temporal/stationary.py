@@ -157,7 +157,7 @@ def _own_step(name: str, timeline: Timeline) -> float:
     if step is not None and timeline.regular:
         return step
     cause = (
-        f"have no common step (gaps of {show(f'{gap:g}' for gap in np.unique(timeline.chains.gaps)[:6])})"
+        f"have no common step (gaps of {show(float(f'{gap:g}') for gap in np.unique(timeline.chains.gaps)[:6])})"
         if step is None
         else f"are typically {axis.describe(timeline.median_gap)} apart, on a common step of only {axis.describe(step)}"
     )
