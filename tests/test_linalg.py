@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse
 
 from nestlap.linalg import Design, NotPositiveDefinite, Structure
+from nestlap.workers import Workers
 
 
 def one_hot(codes, size):
@@ -34,6 +35,17 @@ SHAPES = {  # border columns, the sizes of the sparse blocks, and the links with
 }
 
 
+@pytest.fixture(params=["whole", "in halves"])
+def threads(request, monkeypatch):
+    """Small matrices, treated also as large ones are."""
+    if request.param == "in halves":
+        monkeypatch.setattr("nestlap.workers._WORTH_A_THREAD", -np.inf)
+        monkeypatch.setattr("nestlap.linalg.factor._WORTH_BRANCHING", 1)
+    with Workers(2):
+        yield
+
+
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize("solver", ["builtin", "cholmod"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_equals_dense_algebra(shape, solver):
@@ -55,6 +67,8 @@ def test_equals_dense_algebra(shape, solver):
     panels[places] += M[rows, columns]
     factor = structure.factor(panels)
     assert factor.log_det == pytest.approx(np.linalg.slogdet(H)[1])
+    x = rng.normal(size=size)
+    np.testing.assert_allclose(design.transpose_times(weights * (design @ x)), (H - M) @ x, atol=1e-9)
     for right in (rng.normal(size=size), rng.normal(size=(size, 9))):
         np.testing.assert_allclose(factor.solve(right), inverse @ right, atol=1e-10)
     np.testing.assert_allclose(factor.inverse[places], inverse[rows, columns], atol=1e-10)
@@ -75,6 +89,13 @@ def test_equals_dense_algebra(shape, solver):
 def test_a_chain_has_little_fill():
     nodes = np.arange(10_000)
     assert Structure(10_000, (nodes[1:], nodes[:-1])).flops < 5 * 10_000
+
+
+def test_a_lattice_beside_busy_nodes_is_dissected():
+    rows, columns = lattice(60).nonzero()
+    region, time = np.divmod(np.arange(3600 * 20), 20)
+    design = Design([one_hot(region, 3600), one_hot(time, 20)])
+    assert Structure(3620, (rows, columns), design).flops < 3600 * 80**2 / 2  # half of a band's
 
 
 def test_an_empty_matrix():

@@ -17,6 +17,7 @@ _Result = TypeVar("_Result")
 _QUIET_SECONDS = 2.0
 _WORTH_A_THREAD = 1e6  # arithmetic in one task, below which Python's lock leaves nothing to gain
 _WORTH_THREADED_BLAS = 1e9
+_RUN = 2**15  # rows, whose arrays then stay in cache
 
 
 @cache
@@ -146,3 +147,16 @@ def spread(task: Callable[[_Item], _Result], items: Iterable[_Item], work: float
     """`Workers.map` in the current context, or a plain loop outside any."""
     workers = _CURRENT.get()
     return workers.map(task, items, work) if workers else [task(item) for item in items]
+
+
+def runs(rows: int) -> list[slice]:
+    """Rows in equal runs that are short enough for the cache, and even in number if there are several."""
+    count = 2 * -(-rows // (2 * _RUN)) if rows > _RUN else 1
+    return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
+
+
+def halves(task: Callable[[int, int], _Result], rows: int, work: float) -> list[_Result]:
+    """``task(first, stop)`` for all the rows at once or, if the work is worth two threads, for each half."""
+    if work < 2 * _WORTH_A_THREAD:
+        return [task(0, rows)]
+    return spread(lambda ends: task(*ends), [(0, rows // 2), (rows // 2, rows)], work / 2)

@@ -25,7 +25,7 @@ class _Iterate(NamedTuple):
 def _iterate(prior: Prior, x: Floats, tilt: Floats) -> _Iterate:
     problem = prior.problem
     eta, pull = problem.predictor(x), prior.times(x)
-    kernel, slope, second = problem.likelihood.derivatives(eta, prior.family_values, 2)
+    kernel, slope, second = problem.derivatives(eta, prior.family_values, 2)
     height = kernel.sum() + x @ (tilt - 0.5 * pull)
     return _Iterate(x, eta, height, slope, second, problem.design.transpose_times(slope) + tilt - pull)
 
@@ -72,7 +72,7 @@ def _newton(
 def _least_squares(prior: Prior, eta: Floats) -> tuple[Floats, Floats, Covariance]:
     """One step of iterated least squares from a predictor: the nodes, W and the covariance."""
     problem = prior.problem
-    _, slope, second = problem.likelihood.derivatives(eta, prior.family_values, 2)
+    _, slope, second = problem.derivatives(eta, prior.family_values, 2)
     curvature, covariance = _factorise(prior, second)
     x = covariance.solve(problem.design.transpose_times(slope + curvature * (eta - problem.offset)))
     return x, curvature, covariance
@@ -142,7 +142,7 @@ def laplace(
         family_score = d_density.sum(axis=1) + 0.5 * fitted * d_second[:, 0] / curvature[0]
     else:
         eta = problem.predictor(centre)
-        skew = likelihood.derivatives(eta, prior.family_values, 3)[3]
+        skew = problem.derivatives(eta, prior.family_values, 3)[3]
         variances = covariance.variances(problem.design, fitted=True)
         pull = problem.design.transpose_times(0.5 * skew * variances) - tilt  # the result's slope in x
         shift, family_score = joint.solve(pull), np.zeros(0)

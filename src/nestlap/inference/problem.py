@@ -13,6 +13,7 @@ from nestlap.inference.covariance import Covariance, pair_products
 from nestlap.latent import LatentPrior
 from nestlap.likelihood import Likelihood
 from nestlap.linalg import Design, Structure
+from nestlap.workers import halves, runs
 
 
 @kernel
@@ -84,6 +85,24 @@ class Problem:
         eta = self.design @ x
         eta += self.offset
         return eta
+
+    def derivatives(self, eta: Floats, values: Floats, order: int) -> Sequence[Floats]:
+        """The likelihood's, a run of rows at a time."""
+        if len(self._runs) == 1:
+            return self.likelihood.derivatives(eta, values, order)
+        found = [np.empty(len(eta)) for _ in range(order + 1)]
+
+        def fill(first: int, stop: int) -> None:
+            for rows, likelihood in self._runs[first:stop]:
+                for whole, part in zip(found, likelihood.derivatives(eta[rows], values, order), strict=True):
+                    whole[rows] = part
+
+        halves(fill, len(self._runs), 50.0 * len(eta))
+        return found
+
+    @cached_property
+    def _runs(self) -> list[tuple[slice, Likelihood]]:
+        return [(rows, self.likelihood.take(rows)) for rows in runs(len(self.offset))]
 
     def gram(self, curvature: Floats) -> Floats:
         """AᵀWA in the factor's layout. A quadratic likelihood's is assembled once and rescaled."""

@@ -2,12 +2,56 @@
 
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property
+from functools import partial, reduce
+from operator import iadd
 
 import numpy as np
 from scipy import sparse
 
 from nestlap.arrays import Floats, Ints, Matrix
+from nestlap.compiled import kernel
+from nestlap.workers import halves
+
+
+@kernel
+def _times(
+    pointers: Ints,
+    nodes: Ints,
+    entries: Floats,
+    dense: Floats,
+    x: Floats,
+    border: Floats,
+    out: Floats,
+    first: int,
+    stop: int,
+) -> None:
+    for row in range(np.uint64(first), np.uint64(stop)):
+        total = 0.0
+        for place in range(np.uint64(pointers[row]), np.uint64(pointers[row + np.uint64(1)])):
+            total += entries[place] * x[np.uint64(nodes[place])]
+        for k in range(np.uint64(len(border))):
+            total += dense[row, k] * border[k]
+        out[row] = total
+
+
+@kernel
+def _transpose_times(
+    pointers: Ints,
+    nodes: Ints,
+    entries: Floats,
+    dense: Floats,
+    v: Floats,
+    out: Floats,
+    border: Floats,
+    first: int,
+    stop: int,
+) -> None:
+    for row in range(np.uint64(first), np.uint64(stop)):
+        value = v[row]
+        for place in range(np.uint64(pointers[row]), np.uint64(pointers[row + np.uint64(1)])):
+            out[np.uint64(nodes[place])] += entries[place] * value
+        for k in range(np.uint64(len(border))):
+            border[k] += dense[row, k] * value
 
 
 class Design:
@@ -43,25 +87,41 @@ class Design:
         self.sparse = sparse.csr_array((data, indices, pointers), shape=self.shape)
         self.sparse.sum_duplicates()
 
-    @cached_property
-    def _transposed(self) -> sparse.csc_array:
-        return self.sparse.T
+    @property
+    def _rows(self) -> tuple[Ints, Ints, Floats, Floats]:
+        return self.sparse.indptr, self.sparse.indices, self.sparse.data, self.dense
+
+    @property
+    def _work(self) -> float:
+        return 8.0 * (len(self.sparse.data) + self.dense.size)
 
     def __matmul__(self, x: Floats) -> Floats:
-        product = self.sparse @ x
-        product += self.dense @ x[self.border]
+        if x.ndim > 1:
+            product = self.sparse @ x
+            product += self.dense @ x[self.border]
+            return product
+        product, vectors = np.empty(self.shape[0]), (np.require(x, float, ["C", "W"]), x[self.border])
+        halves(partial(_times, *self._rows, *vectors, product), self.shape[0], self._work)
         return product
 
     def transpose_times(self, v: Floats) -> Floats:
         """Aᵀ v, for a vector or a matrix."""
-        product = self._transposed @ v
-        product[self.border] = self.dense.T @ v
-        return product
+        if v.ndim > 1:
+            product = self.sparse.T @ v
+            product[self.border] = self.dense.T @ v
+            return product
+
+        def of_rows(first: int, stop: int) -> Floats:
+            product, by_border = np.zeros(self.shape[1]), np.zeros(len(self.border))
+            _transpose_times(*self._rows, np.require(v, float, ["C", "W"]), product, by_border, first, stop)
+            product[self.border] = by_border
+            return product
+
+        return reduce(iadd, halves(of_rows, self.shape[0], self._work - 16.0 * self.shape[1]))
 
     def take(self, rows: Ints) -> "Design":
         """Some of the rows."""
         taken = copy(self)
-        taken.__dict__.pop("_transposed", None)
         taken.sparse, taken.dense, taken.shape = self.sparse[rows], self.dense[rows], (len(rows), self.shape[1])
         return taken
 

@@ -1,6 +1,8 @@
 """A Cholesky factor, and what can be read from it."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,12 @@ from nestlap.arrays import Floats, Ints
 from nestlap.linalg import blas
 from nestlap.linalg.design import Design
 from nestlap.linalg.gram import Gram
-from nestlap.linalg.layout import Layout
+from nestlap.linalg.layout import Branches, Layout
 from nestlap.linalg.substitution import quadratic_forms, substitute
 from nestlap.linalg.supernodal import cholesky, invert
+from nestlap.workers import spread
+
+_WORTH_BRANCHING = 4e6  # operations in each branch of a factorisation
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -29,16 +34,52 @@ class Analysis(NamedTuple):
     gram: Gram
     most_below: int
     most_panel: int
+    branches: Branches
 
     def workspace(self) -> tuple[Floats, Ints, Ints]:
         """What the panel loops need for one run."""
         return np.empty(self.most_below**2), np.empty(self.most_below, dtype=np.uint64), blas.scratch()
 
+    def upwards(self, run: Callable[[Floats, int, int], object], array: Floats, starts: Ints, unit: int = 1) -> None:
+        """Run over the supernodes from the leaves. Each owns `unit` entries of the array for each step of `starts`."""
+        (middle, trunk, work), count = self.branches, len(starts) - 1
+        if work < _WORTH_BRANCHING:
+            run(array, 0, count)
+            return
+        own, shared = slice(unit * starts[middle], unit * starts[trunk]), slice(unit * starts[trunk], None)
+
+        def branch(second: bool) -> Floats:
+            if not second:
+                run(array, 0, middle)
+                return array
+            apart = np.zeros(len(array))  # both branches add to the trunk
+            apart[own] = array[own]
+            run(apart, middle, trunk)
+            array[own] = apart[own]
+            return apart
+
+        from_second = spread(branch, (False, True), work)[1][shared]
+        array[shared] += from_second
+        run(array, trunk, count)
+
+    def downwards(self, run: Callable[[int, int], object]) -> None:
+        """Run over the supernodes from the root."""
+        (middle, trunk, work), count = self.branches, len(self.layout.starts) - 1
+        if work < _WORTH_BRANCHING:
+            run(0, count)
+            return
+        run(trunk, count)
+        spread(lambda ends: run(*ends), ((0, middle), (middle, trunk)), work)
+
 
 def factorise(analysis: Analysis, panels: Floats) -> None:
     """Overwrite a matrix with its factor."""
-    if not cholesky(*analysis.layout, panels, *analysis.workspace(), False):
-        raise NotPositiveDefinite
+
+    def run(own: Floats, first: int, stop: int) -> None:
+        if not cholesky(*analysis.layout, own, *analysis.workspace(), False, first, stop):
+            raise NotPositiveDefinite
+
+    analysis.upwards(run, panels, analysis.layout.starts[:, 2])
 
 
 class Factor:
@@ -46,33 +87,42 @@ class Factor:
 
     def __init__(self, analysis: Analysis, panels: Floats) -> None:
         self._analysis, self._panels = analysis, panels
+        self._inverse: Floats | None = None
         self.log_det = 2 * float(np.log(panels[analysis.diagonal]).sum())
         if not np.isfinite(self.log_det):
             raise NotPositiveDefinite
 
-    def _substitute(self, x: Floats, *directions: bool) -> Floats:
-        analysis, count = self._analysis, x.size // max(len(x), 1)
-        spare, scratch = np.empty(analysis.most_below * count), blas.scratch()
-        for forward in directions:
-            substitute(*analysis.layout[:2], self._panels, x.reshape(-1), count, forward, spare, scratch)
-        return x.take(analysis.ranks, axis=0)
+    def _substitute(self, forward: bool, count: int, x: Floats, first: int, stop: int) -> None:
+        layout, spare = self._analysis.layout, np.empty(self._analysis.most_below * count)
+        substitute(layout.starts, layout.rows, self._panels, x, count, forward, spare, blas.scratch(), first, stop)
+
+    def _backwards(self, x: Floats) -> Floats:
+        self._analysis.downwards(partial(self._substitute, False, prod(x.shape[1:]), x.reshape(-1)))
+        return x.take(self._analysis.ranks, axis=0)
 
     def solve(self, right: Floats) -> Floats:
         """H⁻¹ times a vector or a matrix."""
-        return self._substitute(
-            np.ascontiguousarray(right.take(self._analysis.order, axis=0), dtype=float), True, False
-        )
+        analysis, count = self._analysis, prod(right.shape[1:])
+        x = np.ascontiguousarray(right.take(analysis.order, axis=0), dtype=float)
+        analysis.upwards(partial(self._substitute, True, count), x.reshape(-1), analysis.layout.starts[:, 0], count)
+        return self._backwards(x)
 
     def colour(self, noise: Floats) -> Floats:
         """P L⁻ᵀ z, which turns standard normal columns into draws with the covariance H⁻¹."""
-        return self._substitute(np.array(noise, order="C"), False)
+        return self._backwards(np.array(noise, order="C"))
 
-    @cached_property
+    @property
     def inverse(self) -> Floats:
         """H⁻¹ on the factor's pattern, in the same panels."""
-        panels, analysis = self._panels.copy(), self._analysis
-        invert(*analysis.layout, panels, *analysis.workspace(), True, np.empty(analysis.most_panel))
-        return panels
+        if self._inverse is None:  # before Python 3.12, all of a class's cached properties wait on one lock
+            panels, analysis = self._panels.copy(), self._analysis
+            analysis.downwards(
+                lambda *ends: invert(
+                    *analysis.layout, panels, *analysis.workspace(), True, np.empty(analysis.most_panel), *ends
+                )
+            )
+            self._inverse = panels
+        return self._inverse
 
     def row_variances(self) -> Floats:
         """diag(A H⁻¹ Aᵀ) for the design that the pattern was analysed with."""

@@ -1,5 +1,8 @@
 """The two passes over a design's rows: AᵀWA into the panels, and diag(A Σ Aᵀ) out of them."""
 
+from functools import partial, reduce
+from operator import iadd
+
 import numpy as np
 
 from nestlap import limits
@@ -7,6 +10,7 @@ from nestlap.arrays import Floats, Ints
 from nestlap.compiled import kernel
 from nestlap.linalg.design import Design
 from nestlap.linalg.layout import Layout, position
+from nestlap.workers import halves
 
 _NARROW = 6  # border columns up to which the fused loop is quicker than BLAS
 
@@ -32,10 +36,13 @@ def _pass(
     panels: Floats,
     by_row: Floats,
     reading: bool,
+    first_row: int,
+    stop: int,
+    first_pair: int,
 ) -> None:
     """Add the rows' outer products, weighted by `by_row`, to the panels and the corner, or read their forms into it."""
-    pair, one, width = np.uint64(0), np.uint64(1), np.uint64(dense.shape[1])
-    for row in range(np.uint64(len(by_row))):
+    pair, one, width = np.uint64(first_pair), np.uint64(1), np.uint64(dense.shape[1])
+    for row in range(np.uint64(first_row), np.uint64(stop)):
         first, weight, total = np.uint64(pointers[row]), by_row[row], 0.0
         for a in range(first, np.uint64(pointers[row + one])):
             edge = np.uint64(edges[a])
@@ -78,7 +85,11 @@ class Gram:
             ranks[design.sparse.indices],
             np.diff(design.sparse.indptr),
         )
-        count = int(lengths @ (lengths + 1.0)) // 2
+        count, half = (int(some @ (some + 1.0)) // 2 for some in (lengths, lengths[: len(lengths) // 2]))
+        self.first_pairs, self.work = (
+            {len(lengths) // 2: half, 0: 0},
+            8.0 * (count + (len(nodes) + len(lengths)) * len(corner)),
+        )
         limits.require_memory(4.0 * count, "The pairs of latent nodes in each row", "Use fewer latent terms.")
         pairs = np.empty(count, dtype=np.uint32)
         _pair_positions(*layout, pointers, nodes, pairs)
@@ -88,27 +99,31 @@ class Gram:
 
     def assemble(self, weights: Floats) -> Floats:
         """AᵀWA in a new array of panels."""
-        panels, corner = np.zeros(self.entries), np.zeros(self.corner.shape if self.narrow else (0, 0))
-        _pass(*self.rows, corner, panels, np.require(weights, float, ["C", "W"]), False)
-        if not self.narrow:
-            products = (self.dense[part].T @ (self.dense[part] * weights[part, None]) for part in self._parts())
-            corner = sum(products, np.zeros(self.corner.shape))
+        of_rows = partial(self._assemble, np.require(weights, float, ["C", "W"]))
+        return reduce(iadd, halves(of_rows, len(weights), self.work - 16.0 * self.entries))
+
+    def _assemble(self, weights: Floats, first: int, stop: int) -> Floats:
+        panels, corner = np.zeros(self.entries), np.zeros(self.corner.shape)
+        fused = corner if self.narrow else np.zeros((0, 0))
+        _pass(*self.rows, fused, panels, weights, False, first, stop, self.first_pairs[first])
+        for part in self._wide_parts(first, stop):
+            corner += self.dense[part].T @ (self.dense[part] * weights[part, None])
         panels[self.corner[self.lower]] = corner[self.lower]
         return panels
 
     def variances(self, inverse: Floats) -> Floats:
         """diag(A Σ Aᵀ), from the selected inverse."""
         variances, corner = np.empty(len(self.dense)), inverse[self.corner]
-        _pass(
-            *self.rows,
-            corner * (2 - np.eye(len(corner))) if self.narrow else np.zeros((0, 0)),
-            inverse,
-            variances,
-            True,
-        )
-        for part in [] if self.narrow else self._parts():
-            variances[part] += np.einsum("ij,ij->i", self.dense[part] @ corner, self.dense[part])
+        fused = corner * (2 - np.eye(len(corner))) if self.narrow else np.zeros((0, 0))
+
+        def of_rows(first: int, stop: int) -> None:
+            _pass(*self.rows, fused, inverse, variances, True, first, stop, self.first_pairs[first])
+            for part in self._wide_parts(first, stop):
+                variances[part] += np.einsum("ij,ij->i", self.dense[part] @ corner, self.dense[part])
+
+        halves(of_rows, len(variances), self.work)
         return variances
 
-    def _parts(self) -> list[slice]:
-        return [slice(first, first + 2048) for first in range(0, len(self.dense), 2048)]
+    def _wide_parts(self, first: int, stop: int) -> list[slice]:
+        """The blocks of rows in which BLAS takes a wide border's own products."""
+        return [] if self.narrow else [slice(start, min(start + 2048, stop)) for start in range(first, stop, 2048)]

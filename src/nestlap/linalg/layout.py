@@ -101,6 +101,27 @@ def analyse(graph: Graph, border: Ints) -> tuple[Ints, Layout, float]:
     return order, Layout(starts, rows, owners), float(np.square(counts, dtype=float).sum())
 
 
+class Branches(NamedTuple):
+    """The supernodes [0, middle) and [middle, trunk), two ranges that touch only themselves and the trunk."""
+
+    middle: int
+    trunk: int
+    work: float  # in the smaller one
+
+
+def branches(layout: Layout) -> Branches:
+    """The split that two threads finish soonest. In a postorder, a range first touches its last one's parent."""
+    starts, rows, owners = layout
+    widths, heights, _ = np.diff(starts, axis=0).T
+    if len(widths) < 64:
+        return Branches(0, 0, 0.0)
+    done = np.cumsum(widths * heights * (heights + 40.0))
+    parents = np.where(heights > widths, owners[rows.take(starts[:-1, 1] + widths, mode="clip")], len(widths))
+    saved = np.minimum(done, done[parents - 1] - done)
+    best = int(saved.argmax())
+    return Branches(best + 1, int(parents[best]), float(saved[best]) * (saved[best] > 0.15 * done[-1]))
+
+
 @kernel
 def place_in(starts: Ints, rows: Ints, supernode: int, row: int) -> int:
     """A row's place in a supernode's panel, or −1."""

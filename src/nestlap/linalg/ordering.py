@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from nestlap.arrays import Ints
+from nestlap.arrays import Ints, Mask
 from nestlap.compiled import kernel
 
 _FLOPS_PER_EDGE = 2500  # a factor that costs less than this is not worth nested dissection
@@ -129,13 +129,11 @@ def _eliminate(graph: Graph, order: Ints, budget: float) -> Elimination | None:
     return Elimination(order[was], np.where(parents < 0, parents, places[parents])[was], counts[was])
 
 
-def _dissection(graph: Graph, nodes: Ints) -> Ints:
-    """METIS's order, with the nodes that touch a large part of the graph set aside to go last."""
+def _dissection(graph: Graph, nodes: Ints, busy: Mask) -> Ints:
+    """METIS's order, with the busy nodes set aside to go last."""
     import pymetis
 
-    size, degrees = len(graph.pointers) - 1, np.diff(graph.pointers)[nodes]
-    busy = degrees > max(10 * np.sqrt(len(nodes)), 2 * np.median(degrees))
-    rest = nodes[~busy]
+    size, rest = len(graph.pointers) - 1, nodes[~busy]
     matrix = sparse.csr_array(
         (np.ones(len(graph.neighbours), dtype=bool), graph.neighbours, graph.pointers), shape=(size, size)
     )
@@ -151,11 +149,13 @@ def elimination(graph: Graph, nodes: Ints) -> Elimination:
     of a crossed design first. Nested dissection is tried only where that leaves much.
     """
     degrees = np.diff(graph.pointers)[nodes]
-    by_degree = nodes[np.argsort(degrees, kind="stable")]
-    least = np.square(degrees / 2).sum()
-    plain = _eliminate(graph, by_degree, 1e6 + 2 * least + _FLOPS_PER_EDGE * min(degrees.sum() / 2, 25.0 * len(nodes)))
+    ranking = np.argsort(degrees, kind="stable")
+    by_degree, usual = nodes[ranking], degrees[ranking[len(nodes) // 2 :][:1]].sum()
+    busy = degrees > max(10 * np.sqrt(len(nodes)), 2 * usual)  # they touch a large part of the graph
+    least, edges = np.square(degrees[~busy] / 2).sum() + busy.sum() ** 3, degrees.sum() / 2 - degrees[busy].sum()
+    plain = _eliminate(graph, by_degree, 1e6 + 5 * least + _FLOPS_PER_EDGE * np.clip(edges, 0, 25.0 * len(nodes)))
     if plain is not None:
         return plain
-    dissected = _eliminate(graph, _dissection(graph, nodes), np.inf)
+    dissected = _eliminate(graph, _dissection(graph, nodes, busy), np.inf)
     assert dissected is not None
     return _eliminate(graph, by_degree, 1.2 * dissected.flops) or dissected

@@ -8,7 +8,7 @@ from nestlap.linalg.cholmod import Cholmod
 from nestlap.linalg.design import Design
 from nestlap.linalg.factor import Analysis, Factor, factorise
 from nestlap.linalg.gram import Gram
-from nestlap.linalg.layout import analyse, positions
+from nestlap.linalg.layout import analyse, branches, positions
 from nestlap.linalg.ordering import graph, ranks_of
 
 
@@ -46,7 +46,7 @@ class Structure:
         gram = Gram(design, self._layout, self._ranks, self.positions(design.border[:, None], design.border))
         widths, heights, areas = np.diff(self._layout.starts, axis=0).T
         most = int((heights - widths).max(initial=0)), int(areas.max(initial=0))
-        self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most)
+        self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most, branches(self._layout))
         self._factorise = Cholmod(self._analysis) if solver == "cholmod" and size else factorise
 
     def positions(self, rows: Ints, columns: Ints) -> Ints:

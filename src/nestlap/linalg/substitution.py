@@ -13,12 +13,21 @@ _SMALL = 400  # entries of a panel times right-hand sides, below which plain loo
 
 @kernel
 def substitute(
-    starts: Ints, rows: Ints, panels: Floats, x: Floats, count: int, forward: bool, spare: Floats, scratch: Ints
+    starts: Ints,
+    rows: Ints,
+    panels: Floats,
+    x: Floats,
+    count: int,
+    forward: bool,
+    spare: Floats,
+    scratch: Ints,
+    low: int,
+    stop: int,
 ) -> None:
-    """Overwrite x, which holds `count` columns row by row, with L⁻¹ x or with L⁻ᵀ x."""
-    c, supernodes, side = np.int64(scratch.ctypes.data), len(starts) - 1, np.int64(spare.ctypes.data)
-    for step in range(supernodes):
-        s = step if forward else supernodes - 1 - step
+    """Overwrite x, which holds `count` columns row by row, with L⁻¹ x or with L⁻ᵀ x, for a range of supernodes."""
+    c, side = np.int64(scratch.ctypes.data), np.int64(spare.ctypes.data)
+    for step in range(stop - low):
+        s = low + step if forward else stop - 1 - step
         first, listed, at = starts[s, 0], starts[s, 1], starts[s, 2]
         width, height = starts[s + 1, 0] - first, starts[s + 1, 1] - listed
         if width * height * count < _SMALL or width == 1:

@@ -62,11 +62,20 @@ def add_multiple(to: Floats, start: int, source: Floats, source_start: int, coun
 
 @kernel
 def cholesky(
-    starts: Ints, rows: Ints, owners: Ints, panels: Floats, square: Floats, places: Ints, scratch: Ints, gather: bool
+    starts: Ints,
+    rows: Ints,
+    owners: Ints,
+    panels: Floats,
+    square: Floats,
+    places: Ints,
+    scratch: Ints,
+    gather: bool,
+    first: int,
+    stop: int,
 ) -> bool:
-    """Overwrite a matrix with its factor, and say whether it was positive definite."""
+    """Eliminate a range of supernodes in place, and say whether the matrix was positive definite there."""
     c, spare = np.int64(scratch.ctypes.data), np.int64(square.ctypes.data)
-    for s in range(len(starts) - 1):
+    for s in range(first, stop):
         at, width, height = starts[s, 2], starts[s + 1, 0] - starts[s, 0], starts[s + 1, 1] - starts[s, 1]
         below = height - width
         if width * height * height < _SMALL or width == 1:
@@ -121,13 +130,15 @@ def invert(
     scratch: Ints,
     gather: bool,
     spare: Floats,
+    first: int,
+    stop: int,
 ) -> None:
-    """Overwrite a factor with the inverse matrix on its pattern, by Takahashi's recursion.
+    """Overwrite a range of a factor's supernodes with the inverse matrix on its pattern, by Takahashi's recursion.
 
     With Y = L₂₁ L₁₁⁻¹, Σ₂₁ = −Σ₂₂ Y and Σ₁₁ = (L₁₁ L₁₁ᵀ)⁻¹ − Yᵀ Σ₂₁, where Σ₂₂ lies in later panels.
     """
     c, known, y = np.int64(scratch.ctypes.data), np.int64(square.ctypes.data), np.int64(spare.ctypes.data)
-    for s in range(len(starts) - 2, -1, -1):
+    for s in range(stop - 1, first - 1, -1):
         at, width, height = starts[s, 2], starts[s + 1, 0] - starts[s, 0], starts[s + 1, 1] - starts[s, 1]
         below = height - width
         _exchange(starts, rows, owners, s, panels, square, places, gather)
