@@ -32,20 +32,20 @@ class NegativeBinomial(Family):
         # y log p + size log q, less its value at μ = y. Written in the odds of the smaller of p and q,
         # no term is much larger than the smaller of y and size, so huge counts do not drown it in rounding.
         y, size = data.y, values[0]
-        total, least = y + size, np.minimum(y, size)
-        log_odds = eta - np.log(size)
+        total, log_odds = y + size, eta - np.log(size)
         odds = capped_exp(log_odds)
-        kernel = np.minimum(odds, 1.0)
-        kernel /= np.maximum(odds, 1.0)
+        kernel, work = np.minimum(odds, 1.0), np.maximum(odds, 1.0)
+        kernel /= work
         np.log1p(kernel, out=kernel)
-        kernel -= np.log1p(least / np.maximum(y, size))
         kernel *= total
-        kernel += np.maximum(size * log_odds, -y * log_odds)
-        np.subtract(least * np.abs(data.log_y - np.log(size)), kernel, out=kernel)
+        np.multiply(log_odds, size, out=work)
+        log_odds *= -y
+        kernel += np.maximum(work, log_odds, out=work)
+        np.subtract(tabulated(lambda count: _least_loss(count, size), y), kernel, out=kernel)
         if order == 0:
             return [kernel]
         p, q = shares(odds)
-        slope = np.multiply(q, y, out=log_odds)
+        slope = np.multiply(q, y, out=work)
         slope -= size * p
         parts = [kernel, slope]
         if order > 1:
@@ -77,6 +77,11 @@ class NegativeBinomial(Family):
 
     def simulate(self, data: Observations, rng: np.random.Generator, eta: Floats, values: Floats) -> Floats:
         return poisson_draws(rng, capped_exp(eta) * rng.gamma(values[0], 1 / values[0], eta.shape))
+
+
+def _least_loss(y: Floats, size: float) -> Floats:
+    """−y log p − size log q at μ = y."""
+    return y * np.log1p(size / np.maximum(y, 1)) + size * np.log1p(y / size)
 
 
 def _excess_gain(y: Floats, size: float, derivative: int) -> Floats:
