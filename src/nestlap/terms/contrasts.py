@@ -12,10 +12,9 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from nestlap import limits
 from nestlap.arrays import Floats, Ints
 from nestlap.latent import Constraints, Precision
-from nestlap.terms.pieces import weighted_rows
+from nestlap.terms.pieces import entry_products, weighted_rows
 from nestlap.terms.protocol import Effects, Extension, Term, TermSpec
 
 
@@ -29,17 +28,6 @@ def with_fewer_constraints(term: Term, most: int) -> Term:
     if term.constraints is None or constraint_count(term) <= most:
         return term
     return Contrasts(term, term.constraints, most)
-
-
-def row_products(left: sparse.csr_array, right: sparse.csr_array) -> tuple[Ints, Ints, Ints, Floats]:
-    """Every product of two entries in the same row: its row, its column on each side, and its value."""
-    widths = np.diff(right.indptr).astype(np.intp)
-    counts = np.diff(left.indptr) * widths
-    limits.require_memory(80.0 * counts.sum(), "This term's products", "Use fewer sites, times or copies.")
-    rows = np.repeat(np.arange(len(counts)), counts)
-    i, j = np.divmod(np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows], widths[rows])
-    i, j = i + left.indptr[rows], j + right.indptr[rows]
-    return rows, left.indices[i].astype(np.intp), right.indices[j].astype(np.intp), left.data[i] * right.data[j]
 
 
 class Contrasts(Term):
@@ -126,7 +114,7 @@ def _wavelets(vectors: sparse.csr_array, moments: Floats, blocks: Ints, counts: 
 def _congruence(pattern: tuple[Ints, Ints], basis: sparse.csr_array) -> tuple[tuple[Ints, Ints], sparse.csr_array]:
     """The pattern of BᵀQB, and the linear map from the entries of Q to its own."""
     rows, columns = pattern
-    source, i, j, weights = row_products(basis[rows], basis[columns])
+    source, i, j, weights = entry_products(basis[rows], basis[columns])
     # An entry off the diagonal stands for two, and one on it would reach each new place twice.
     weights *= np.where(i == j, 2.0, 1.0) * np.where(rows == columns, 0.5, 1.0)[source]
     size = basis.shape[1]

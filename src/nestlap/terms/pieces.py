@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
+from nestlap import limits
 from nestlap.arrays import Floats, Ints
 from nestlap.latent import Precision
 
@@ -25,6 +26,17 @@ def weighted_rows(nodes: Ints, weights: Floats, size: int) -> sparse.csr_array:
     used = weights != 0
     starts = np.concatenate([[0], np.cumsum(used.sum(axis=1))])
     return sparse.csr_array((weights[used], nodes[used], starts), shape=(len(nodes), size))
+
+
+def entry_products(left: sparse.csr_array, right: sparse.csr_array) -> tuple[Ints, Ints, Ints, Floats]:
+    """Every product of two entries in the same row: its row, its column on each side, and its value."""
+    widths = np.diff(right.indptr).astype(np.intp)
+    counts = np.diff(left.indptr) * widths
+    limits.require_memory(80.0 * counts.sum(), "This term's products", "Use fewer sites, times or copies.")
+    rows = np.repeat(np.arange(len(counts)), counts)
+    i, j = np.divmod(np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows], widths[rows])
+    i, j = i + left.indptr[rows], j + right.indptr[rows]
+    return rows, left.indices[i].astype(np.intp), right.indices[j].astype(np.intp), left.data[i] * right.data[j]
 
 
 def as_operator(shape: tuple[int, ...], draw: Callable[[Floats], Floats]) -> LinearOperator:

@@ -16,10 +16,10 @@ from nestlap.errors import ModelError
 from nestlap.latent import Constraints, Precision
 from nestlap.linalg import Design, Factor, Structure
 from nestlap.parameters import Parameter, standard_deviation
-from nestlap.terms.contrasts import constraint_count, row_products, with_fewer_constraints
+from nestlap.terms.contrasts import constraint_count, with_fewer_constraints
 from nestlap.terms.grouped import Grouped
 from nestlap.terms.modifiers import Structured
-from nestlap.terms.pieces import as_operator
+from nestlap.terms.pieces import as_operator, entry_products
 from nestlap.terms.protocol import Context, Effects, Extension, Term, TermSpec
 
 _FEW_CONSTRAINTS = 30
@@ -179,7 +179,7 @@ def _within_budget(left: Margin, right: Margin) -> tuple[Margin, Margin]:
 
 
 def _row_kronecker(left: Matrix, right: Matrix) -> sparse.csr_array:
-    rows, i, j, values = row_products(sparse.csr_array(left), sparse.csr_array(right))
+    rows, i, j, values = entry_products(sparse.csr_array(left), sparse.csr_array(right))
     starts = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=left.shape[0]))])
     shape = (left.shape[0], left.shape[1] * right.shape[1])
     return sparse.csr_array((values, i * right.shape[1] + j, starts), shape=shape)
