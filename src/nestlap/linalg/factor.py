@@ -40,9 +40,11 @@ class Analysis(NamedTuple):
         """What the panel loops need for one run."""
         return np.empty(self.most_below**2), np.empty(self.most_below, dtype=np.uint64), blas.scratch()
 
-    def upwards(self, run: Callable[[Floats, int, int], object], array: Floats, starts: Ints, unit: int = 1) -> None:
+    def upwards(
+        self, run: Callable[[Floats, int, int], object], array: Floats, starts: Ints, unit: int, work: float
+    ) -> None:
         """Run over the supernodes from the leaves. Each owns `unit` entries of the array for each step of `starts`."""
-        (middle, trunk, work), count = self.branches, len(starts) - 1
+        (middle, trunk, _), count = self.branches, len(starts) - 1
         if work < _WORTH_BRANCHING:
             run(array, 0, count)
             return
@@ -62,9 +64,9 @@ class Analysis(NamedTuple):
         array[shared] += from_second
         run(array, trunk, count)
 
-    def downwards(self, run: Callable[[int, int], object]) -> None:
+    def downwards(self, run: Callable[[int, int], object], work: float) -> None:
         """Run over the supernodes from the root."""
-        (middle, trunk, work), count = self.branches, len(self.layout.starts) - 1
+        (middle, trunk, _), count = self.branches, len(self.layout.starts) - 1
         if work < _WORTH_BRANCHING:
             run(0, count)
             return
@@ -79,7 +81,7 @@ def factorise(analysis: Analysis, panels: Floats) -> None:
         if not cholesky(*analysis.layout, own, *analysis.workspace(), False, first, stop):
             raise NotPositiveDefinite
 
-    analysis.upwards(run, panels, analysis.layout.starts[:, 2])
+    analysis.upwards(run, panels, analysis.layout.starts[:, 2], 1, analysis.branches.work)
 
 
 class Factor:
@@ -96,15 +98,21 @@ class Factor:
         layout, spare = self._analysis.layout, np.empty(self._analysis.most_below * count)
         substitute(layout.starts, layout.rows, self._panels, x, count, forward, spare, blas.scratch(), first, stop)
 
+    def _solving(self, count: int) -> float:
+        """The work in one branch of a substitution."""
+        return min(self._analysis.branches.work, (8.0 + count) * len(self._panels))
+
     def _backwards(self, x: Floats) -> Floats:
-        self._analysis.downwards(partial(self._substitute, False, prod(x.shape[1:]), x.reshape(-1)))
+        count = prod(x.shape[1:])
+        self._analysis.downwards(partial(self._substitute, False, count, x.reshape(-1)), self._solving(count))
         return x.take(self._analysis.ranks, axis=0)
 
     def solve(self, right: Floats) -> Floats:
         """H⁻¹ times a vector or a matrix."""
         analysis, count = self._analysis, prod(right.shape[1:])
         x = np.ascontiguousarray(right.take(analysis.order, axis=0), dtype=float)
-        analysis.upwards(partial(self._substitute, True, count), x.reshape(-1), analysis.layout.starts[:, 0], count)
+        forward, columns = partial(self._substitute, True, count), analysis.layout.starts[:, 0]
+        analysis.upwards(forward, x.reshape(-1), columns, count, self._solving(count))
         return self._backwards(x)
 
     def colour(self, noise: Floats) -> Floats:
@@ -116,11 +124,13 @@ class Factor:
         """H⁻¹ on the factor's pattern, in the same panels."""
         if self._inverse is None:  # before Python 3.12, all of a class's cached properties wait on one lock
             panels, analysis = self._panels.copy(), self._analysis
-            analysis.downwards(
-                lambda *ends: invert(
-                    *analysis.layout, panels, *analysis.workspace(), True, np.empty(analysis.most_panel), *ends
+
+            def run(first: int, stop: int) -> None:
+                invert(
+                    *analysis.layout, panels, *analysis.workspace(), True, np.empty(analysis.most_panel), first, stop
                 )
-            )
+
+            analysis.downwards(run, analysis.branches.work)
             self._inverse = panels
         return self._inverse
 

@@ -119,7 +119,7 @@ def branches(layout: Layout) -> Branches:
     parents = np.where(heights > widths, owners[rows.take(starts[:-1, 1] + widths, mode="clip")], len(widths))
     saved = np.minimum(done, done[parents - 1] - done)
     best = int(saved.argmax())
-    return Branches(best + 1, int(parents[best]), float(saved[best]) * (saved[best] > 0.15 * done[-1]))
+    return Branches(best + 1, int(parents[best]), float(saved[best] if saved[best] > 0.15 * done[-1] else 0))
 
 
 @kernel

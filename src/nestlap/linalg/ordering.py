@@ -133,7 +133,7 @@ def _dissection(graph: Graph, nodes: Ints, busy: Mask) -> Ints:
     """METIS's order, with the busy nodes set aside to go last."""
     import pymetis
 
-    size, rest = len(graph.pointers) - 1, nodes[~busy]
+    size, rest = len(graph.pointers) - 1, np.sort(nodes[~busy])
     matrix = sparse.csr_array(
         (np.ones(len(graph.neighbours), dtype=bool), graph.neighbours, graph.pointers), shape=(size, size)
     )
@@ -148,6 +148,8 @@ def elimination(graph: Graph, nodes: Ints) -> Elimination:
     Sorting by degree leaves no fill in chains, panels and nested groups, and takes the largest factor
     of a crossed design first. Nested dissection is tried only where that leaves much.
     """
+    # From both ends towards the middle, a chain has two branches for two threads.
+    nodes = np.concatenate([nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :][::-1]])
     degrees = np.diff(graph.pointers)[nodes]
     ranking = np.argsort(degrees, kind="stable")
     by_degree, usual = nodes[ranking], degrees[ranking[len(nodes) // 2 :][:1]].sum()

@@ -34,17 +34,18 @@ def substitute(
             for turn in range(width):
                 j = turn if forward else width - 1 - turn
                 own = at + j * height
+                scale = 1 / panels[own + j]  # a division in the loop would hold up each next column
                 for k in range(count):
                     mine = np.uint64((first + j) * count + k)
                     value = x[mine]
                     if forward:
-                        value /= panels[own + j]
-                        for i in range(j + 1, height):
-                            x[np.uint64(rows[np.uint64(listed + i)] * count + k)] -= panels[np.uint64(own + i)] * value
+                        value *= scale
+                        for i in range(np.uint64(j + 1), np.uint64(height)):
+                            x[np.uint64(rows[np.uint64(listed) + i] * count + k)] -= panels[np.uint64(own) + i] * value
                     else:
-                        for i in range(j + 1, height):
-                            value -= panels[np.uint64(own + i)] * x[np.uint64(rows[np.uint64(listed + i)] * count + k)]
-                        value /= panels[own + j]
+                        for i in range(np.uint64(j + 1), np.uint64(height)):
+                            value -= panels[np.uint64(own) + i] * x[np.uint64(rows[np.uint64(listed) + i] * count + k)]
+                        value *= scale
                     x[mine] = value
             continue
         scratch[0], scratch[1], scratch[2], scratch[3] = width, height, height - width, count
