@@ -285,3 +285,26 @@ def test_check_reports_a_search_that_did_not_converge():
     solution = nl.fit("y ~ x + (1 | g)", study("gaussian"))._solution
     stopped = LatentSolution(solution.model, solution.control, replace(solution.posterior, converged=False))
     assert list(check(stopped).check) == ["convergence"]
+
+
+def test_groups_of_a_model_with_nothing_to_estimate_are_independent():
+    data = panel("poisson")
+    densities = pd.Series(stats.poisson.logpmf(data.y, np.exp(data.x)))
+    fit = nl.fit("y ~ 0 + offset(x)", data, "poisson")
+    np.testing.assert_allclose(fit.loo("g").pointwise, densities.groupby(data.g).sum())
+
+
+def test_only_fits_of_one_response_are_compared():
+    data = panel("binomial").assign(other=lambda rows: rows.y.to_numpy()[::-1], n=3)
+    fit, shuffled = nl.fit("y ~ x", data, "binomial"), data.sample(frac=1, random_state=0, ignore_index=True)
+    assert nl.compare_models(a=fit, b=nl.fit("y ~ x", shuffled, "binomial")).delta.max() < 1e-3
+    for rival in (nl.fit("other ~ arm", data, "binomial"), nl.fit("y ~ x", data, "binomial", trials="n")):
+        with pytest.raises(nl.ModelError, match="different rows or responses"):
+            nl.compare_models(a=fit, b=rival)
+
+
+def test_check_reads_a_map_with_an_island_and_an_unobserved_region():
+    edges = pd.DataFrame({"a": range(38), "b": range(1, 39)})
+    data = study("gaussian", lambda rng, data: np.sin(data.g / 3 + 2.0 * data.t), sd=0)
+    fit = nl.fit("y ~ x", data.assign(y=data.y.where(data.g != 5)), spatial=nl.spatial_icar("g", edges))
+    assert "spatial correlation" in set(fit.check().check)

@@ -255,4 +255,4 @@ def test_without_matplotlib_the_error_names_the_extra():
         "import sys; sys.modules['matplotlib'] = None; import nestlap; print('imported'); import nestlap.results.plots"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert run.stdout == "imported\n" and "nestlap[plot]" in run.stderr.splitlines()[-1]
+    assert run.stdout == "imported\n" and "pip install matplotlib" in run.stderr.splitlines()[-1]

@@ -50,7 +50,7 @@ def test_names_are_the_users_own():
 def test_shares_equal_those_of_the_draws():
     data = DATA.assign(w=1 + np.arange(120) % 3, level=1e6 + DATA.real)
     fit = nl.fit("level ~ x + C(h) + offset(z) + (1 + x | g) + rw1(t)", data, weights="w")
-    rows, draws = data.loc[data.index.repeat(data.w)], fit.sample(4000)
+    rows, draws = data.loc[data.index.repeat(data.w)], fit.sample(20000)
 
     def at(pattern, labels):
         return draws[[pattern.format(label) for label in labels]].to_numpy()
@@ -62,7 +62,8 @@ def test_shares_equal_those_of_the_draws():
         "rw1(t)": at("rw1(t)[{}]", rows.t),
     }
     variances = pd.DataFrame({name: part.var(axis=1) for name, part in parts.items()})
-    shares, table = variances.div(variances.sum(axis=1), axis=0), fit.variance_shares(level=0.8)
+    shares = variances.div(variances.sum(axis=1), axis=0)
+    table = sum(fit.variance_shares(level=0.8, seed=seed) for seed in range(5)) / 5
     assert table.index.tolist() == list(parts)
     expected = np.column_stack([shares.mean(), shares.std(), shares.quantile(0.1), shares.quantile(0.9)])
     np.testing.assert_allclose(table, expected, atol=0.01)
@@ -93,7 +94,7 @@ def test_arviz_gets_coherent_draws():
     assert {"g.sd", "g[9]"} < set(arviz.summary(exported, kind="stats").index)
 
 
-def test_without_arviz_the_extra_is_named(monkeypatch):
+def test_without_arviz_the_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "arviz", None)
-    with pytest.raises(nl.ModelError, match=r"nestlap\[arviz\]"):
+    with pytest.raises(nl.ModelError, match="pip install arviz"):
         nl.fit("real ~ x", DATA).to_arviz()

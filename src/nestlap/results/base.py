@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from nestlap.arrays import Floats
-from nestlap.errors import lists_its_options
+from nestlap.errors import ModelError, lists_its_options
 from nestlap.results import prediction
 from nestlap.results.prediction import Effects, Request
 from nestlap.results.response import transformed_columns
@@ -50,7 +50,13 @@ class Result:
 
     @lists_its_options
     def confint(self, level: float = 0.95) -> pd.DataFrame:
-        """The `lower` and `upper` limits of the fixed effects."""
+        """The `lower` and `upper` limits of the fixed effects.
+
+        Parameters
+        ----------
+        level : float
+            The probability within the limits.
+        """
         return self.summary(level=level)[["lower", "upper"]]
 
     @lists_its_options
@@ -64,6 +70,8 @@ class Result:
         level : float
             The probability within the limits.
         """
+        if not isinstance(exponentiate, bool | np.bool_):
+            raise ModelError(f"exponentiate must be True or False, not {exponentiate!r:.60}. Pass a level as level=.")
         marginals = self._solution.coefficients()
         if not (exponentiate and self.n_fixed):
             return table(mean_columns(marginals, level), self._names)
@@ -96,6 +104,7 @@ class Result:
             "prediction" adds the family's noise to `std_error` and the limits. With trials, the table
             is then in counts and not in proportions.
         level : float
+            The probability within the limits.
 
         Returns
         -------
@@ -114,7 +123,21 @@ class Result:
         effects: Effects = None,
         interval: str = "credible",
     ) -> Floats:
-        """Joint draws of what `predict` summarises, of shape (n, rows), for totals and exceedance probabilities."""
+        """Joint draws of what `predict` summarises, for totals and exceedance probabilities.
+
+        Parameters
+        ----------
+        newdata, type, effects, interval
+            As in `predict`.
+        n : int
+            The number of draws.
+        seed : int or Generator, optional
+            By default that of `Control`, so that a call repeats exactly.
+
+        Returns
+        -------
+        ndarray of shape (n, rows)
+        """
         request = Request(self._solution, newdata, type, effects, interval)
         return prediction.predict_draws(request, n, self._solution.generator(seed))
 
@@ -131,17 +154,43 @@ class Result:
     ) -> pd.DataFrame:
         """The average prediction over the frame `a` less that over `b`, as a table of one row.
 
-        It takes the options of `predict`. A difference that is not linear in the predictor comes from 4,000 draws.
+        Parameters
+        ----------
+        a, b : DataFrame
+            Rows with the same columns. Each counts once, and one with a missing value is left out.
+        type, effects, interval, level
+            As in `predict`.
+        seed : int or Generator, optional
+            For the 4,000 draws that give a difference that is not linear in the predictor.
         """
         return prediction.contrast(self._solution, a, b, type, effects, interval, level, self._solution.generator(seed))
 
     @lists_its_options
     def simulate(self, n: int = 1, seed: Seed = None) -> Floats:
-        """Replicated responses for the rows of the data, of shape (n, rows), from the posterior."""
+        """Replicated responses for the rows of the data, from the posterior.
+
+        Parameters
+        ----------
+        n : int
+            The number of draws.
+        seed : int or Generator, optional
+            By default that of `Control`, so that a call repeats exactly.
+
+        Returns
+        -------
+        ndarray of shape (n, rows)
+        """
         return self.predict_draws(None, n, seed, type="response", interval="prediction")
 
+    @lists_its_options
     def residuals(self, seed: Seed = None) -> pd.Series:
-        """Randomised quantile residuals, which are standard normal under the model, on the index of the data."""
+        """Randomised quantile residuals, which are standard normal under the model, on the index of the data.
+
+        Parameters
+        ----------
+        seed : int or Generator, optional
+            By default that of `Control`, so that a call repeats exactly.
+        """
         from nestlap.results.criticism.residuals import residuals
 
         return residuals(self._solution, self._solution.generator(seed))
@@ -164,7 +213,13 @@ class Result:
         return plot(self._solution, what, ax, **options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fit to one file, which `nestlap.load` reads. It holds the columns that the model uses."""
+        """Write the fit to one file, which `nestlap.load` reads. It holds the columns that the model uses.
+
+        Parameters
+        ----------
+        path : str or path
+            An existing file is replaced once the new one is complete.
+        """
         from nestlap.results.storage import save
 
         save(self._solution, path)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 
-from nestlap.errors import ModelError
+from nestlap.errors import ModelError, lists_its_options
 from nestlap.results.base import Result
 from nestlap.results.fit import Fit
 from nestlap.results.multiscale_solution import MultiscaleSolution, needs_gp
@@ -39,6 +39,7 @@ class CoarseToFineFit(Result):
         super().__init__(solution)
         self.bandwidths = solution.field.bandwidths.copy()
 
+    @lists_its_options
     def scales(self, newdata: Any = None, cuts: Sequence[float] | None = None) -> pd.DataFrame:
         """The field on the link scale, split into bands that add up to it.
 

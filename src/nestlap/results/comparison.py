@@ -1,17 +1,21 @@
 """Rank fits of the same data."""
 
+from typing import Never
+
 import numpy as np
 import pandas as pd
 from scipy import special
 
+from nestlap.arrays import Floats
 from nestlap.errors import ModelError, show, unknown
+from nestlap.model import Model
 from nestlap.results.base import Result
 from nestlap.results.fit import Fit
 
 _CRITERIA = {"loglik": "logLik", "loo": "loo", "waic": "waic"}
 
 
-def compare_models(criterion: str = "loglik", **fits: Result) -> pd.DataFrame:
+def compare_models(criterion: str = "loglik", *unnamed: Never, **fits: Result) -> pd.DataFrame:
     """Rank fits of the same rows and response, best first.
 
     Parameters
@@ -19,6 +23,8 @@ def compare_models(criterion: str = "loglik", **fits: Result) -> pd.DataFrame:
     criterion : {"loglik", "loo", "waic"}
         The log evidence, or an expected log predictive density. Fits by maximum likelihood are
         ranked by AIC under "loglik".
+    *unnamed
+        Refused, since every fit needs a name.
     **fits : Fit
         The fits, by name.
 
@@ -28,7 +34,7 @@ def compare_models(criterion: str = "loglik", **fits: Result) -> pd.DataFrame:
         `n_params`, the criterion, `delta` and `weight`. `delta` is the distance from the best fit,
         on the criterion's scale, and `weight` is each fit's share of the support.
     """
-    if isinstance(criterion, Result) or not fits:
+    if isinstance(criterion, Result) or unnamed or not fits:
         raise ModelError("Name each fit, as in compare_models(flat=first, trend=second).")
     if not isinstance(criterion, str) or criterion.lower() not in _CRITERIA:
         raise unknown("criterion", criterion, _CRITERIA)
@@ -66,7 +72,7 @@ def _comparable(fits: dict[str, Result]) -> list[Fit]:
             raise ModelError(
                 f"{pair} were fitted to {first.nobs} and {fit.nobs} rows. Drop the rows that either lacks, and refit."
             )
-        if not _same_responses(first, fit):
+        if not _same_responses(first._solution.model, fit._solution.model):
             raise ModelError(
                 f"{pair} were fitted to different rows or responses. Model one untransformed response on the same rows."
             )
@@ -77,18 +83,27 @@ def _comparable(fits: dict[str, Result]) -> list[Fit]:
     return list(checked.values())
 
 
-def _same_responses(first: Fit, second: Fit) -> bool:
-    """Whether two fits saw the same responses, in any order, and under the same labels if from one frame."""
+def _same_responses(first: Model, second: Model) -> bool:
+    """Whether two models saw the same responses, in any order, and in the same rows if those can be told apart."""
+    labels, others = (model.data.index[model.observed] for model in (first, second))
+    if first.data.index.equals(second.data.index) and not labels.equals(others):
+        return False
+    with_trials = first.family.takes_trials and second.family.takes_trials
 
-    def sorted_rows(fit: Fit) -> np.ndarray:
-        seen = fit._solution.model.likelihood.observations
-        return np.array([seen.y, seen.weights])[:, np.lexsort((seen.weights, seen.y))]
+    def responses(model: Model) -> Floats:
+        seen = model.likelihood.observations
+        return np.array([seen.weights, seen.trials * with_trials, seen.y])
 
-    one, other = first._solution.model, second._solution.model
-    if one.data.index.equals(other.data.index) and one.observed.sum() < len(one.observed):
-        labels = (each.data.index[each.observed] for each in (one, other))
-        if not next(labels).equals(next(labels)):
-            return False
+    if np.array_equal(responses(first), responses(second)):
+        return True
+    # Two outcomes can have the same counts of each value. Columns that agree row by row then tell them apart.
+    named = [name for name in {*first.columns, *second.columns} if name in first.data and name in second.data]
+    shared = sorted(name for name in named if first.data[name].equals(second.data[name]))
+
+    def sorted_rows(model: Model) -> Floats:
+        rows = np.vstack([responses(model), *(pd.factorize(model.data[name])[0][model.observed] for name in shared)])
+        return rows[:, np.lexsort(rows)]
+
     return np.allclose(sorted_rows(first), sorted_rows(second), rtol=1e-12, atol=0)
 
 

@@ -6,7 +6,7 @@ import pandas as pd
 from nestlap.arrays import Floats
 from nestlap.errors import unknown
 from nestlap.results.latent_solution import Combination, LatentSolution, at_nodes
-from nestlap.results.tables import mean_columns, median_columns, table, tails
+from nestlap.results.tables import ONE_SD, mean_columns, median_columns, table, tails
 from nestlap.terms.grouped import GroupEffects
 
 
@@ -19,7 +19,7 @@ def hyper_table(solution: LatentSolution, level: float) -> pd.DataFrame:
     columns = median_columns(draws, level, posterior.sample_weights)
     if solution.maximum_likelihood:
         # A precision has no sampling variance, so a standard error is half the width of the central 68%.
-        low, high = median_columns(draws, 0.6827, posterior.sample_weights)[2:]
+        low, high = median_columns(draws, ONE_SD, posterior.sample_weights)[2:]
         columns[:2] = _optimum(solution), 0.5 * (high - low)
         columns[2], columns[3] = np.minimum(columns[2], columns[0]), np.maximum(columns[3], columns[0])
     return table(columns, list(sample))
@@ -74,7 +74,7 @@ def effect_labels(solution: LatentSolution, term: int) -> pd.Index:
 def effect_table(solution: LatentSolution, name: str, level: float) -> pd.DataFrame:
     """The table of the term or the bars with this name."""
     listed = listed_terms(solution)
-    if name not in listed:
+    if not isinstance(name, str) or name not in listed:
         raise unknown("effect", name, listed)
     return pd.concat(
         table(mean_columns(effect_predictor(solution, term)[1].marginals(), level), effect_labels(solution, term))

@@ -15,7 +15,7 @@ def to_arviz(solution: LatentSolution, count: int, rng: np.random.Generator) -> 
         import arviz
         import xarray
     except ImportError as error:
-        raise ModelError("to_arviz needs ArviZ. Install it with: pip install 'nestlap[arviz]'.") from error
+        raise ModelError("to_arviz needs ArviZ. Install it with: pip install arviz") from error
 
     model, likelihood = solution.model, solution.model.likelihood
     scalars, effects, eta, points = joint_draws(solution, count, rng, observed=True)

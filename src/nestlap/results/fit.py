@@ -56,18 +56,38 @@ class Fit(Result):
 
     @lists_its_options
     def hyper(self, level: float = 0.95) -> pd.DataFrame:
-        """The table of hyperparameters on their natural scale. `estimate` is the median, or the likelihood's peak."""
+        """The table of hyperparameters on their natural scale. `estimate` is the median, or the likelihood's peak.
+
+        Parameters
+        ----------
+        level : float
+            The probability within the limits.
+        """
         return estimates.hyper_table(self._solution, level)
 
     @lists_its_options
     def effect(self, name: str, level: float = 0.95) -> pd.DataFrame:
-        """The table of one latent term, such as ``"site"`` or ``"rw1(year)"``, by its labels, times or sites."""
+        """The table of one latent term, by its labels, times or sites.
+
+        Parameters
+        ----------
+        name : str
+            As the report lists it, such as ``"site"`` or ``"rw1(year)"``.
+        level : float
+            The probability within the limits.
+        """
         return estimates.effect_table(self._solution, name, level)
 
+    @lists_its_options
     def latent_covariance(self, newdata: Any = None) -> pd.DataFrame:
         """The covariance between rows that the latent terms imply before seeing the response.
 
-        It is averaged over the posterior of the hyperparameters. `newdata` needs only the terms' columns.
+        It is averaged over the posterior of the hyperparameters.
+
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            By default the data of the fit. It needs only the terms' columns.
         """
         model = self._solution.model
         placed = model.place(newdata)
@@ -80,14 +100,31 @@ class Fit(Result):
 
     @lists_its_options
     def sample(self, n: int = 1000, seed: Seed = None) -> pd.DataFrame:
-        """Joint posterior draws, one a row, of the coefficients, the hyperparameters and the latent effects."""
+        """Joint posterior draws, one a row, of the coefficients, the hyperparameters and the latent effects.
+
+        Parameters
+        ----------
+        n : int
+            The number of draws.
+        seed : int or Generator, optional
+            By default that of `Control`, so that a call repeats exactly.
+        """
         from nestlap.results.sampling import sample
 
         return sample(self._solution, n, self._solution.generator(seed))
 
+    @lists_its_options
     def variance_shares(self, level: float = 0.95, seed: Seed = None) -> pd.DataFrame:
-        """The table of each term's share of the predictor's variance over the rows, the fixed part included."""
-        from nestlap.results.sampling import variance_shares
+        """The table of each term's share of the predictor's variance over the rows, the fixed part included.
+
+        Parameters
+        ----------
+        level : float
+            The probability within the limits.
+        seed : int or Generator, optional
+            By default that of `Control`, so that a call repeats exactly.
+        """
+        from nestlap.results.shares import variance_shares
 
         return variance_shares(self._solution, level, self._solution.generator(seed))
 
@@ -117,8 +154,17 @@ class Fit(Result):
 
         return check(self._solution)
 
+    @lists_its_options
     def to_arviz(self, n: int = 1000, seed: Seed = None) -> Any:
-        """Posterior draws, replicated responses and log-likelihoods for ArviZ, which is the ``arviz`` extra."""
+        """Posterior draws, replicated responses and log-likelihoods for ArviZ, which is the ``arviz`` extra.
+
+        Parameters
+        ----------
+        n : int
+            The number of draws.
+        seed : int or Generator, optional
+            By default that of `Control`, so that a call repeats exactly.
+        """
         from nestlap.results.export import to_arviz
 
         return to_arviz(self._solution, n, self._solution.generator(seed))

@@ -5,10 +5,11 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
-from nestlap.arrays import Floats, Matrix
+from nestlap.arrays import Floats, Ints, Matrix
 from nestlap.assembly import Assembly, assemble
 from nestlap.control import Control
 from nestlap.families.protocol import Rows
@@ -64,6 +65,19 @@ class LatentSolution(Solution):
         within = np.tensordot(self.weights, self.posterior.fixed_covariances, 1)
         return to_user @ (within + (between.T * self.weights) @ between) @ to_user.T
 
+    def over_points(
+        self, task: Callable[[int], ArrayLike], label: str, work: float, points: Ints | None = None
+    ) -> Floats:
+        """A task's results at the listed points, by default all, stacked. Each costs a factorisation and `work`."""
+        with self.workers(label) as workers:
+
+            def counted(point: int) -> ArrayLike:
+                workers.tick()
+                return task(point)
+
+            listed = range(len(self.weights)) if points is None else points.tolist()
+            return np.array(workers.map(counted, listed, self.assembly.problem.work + work))
+
     def reported(self, values: Floats) -> dict[str, Floats]:
         """Every hyperparameter under its name and on the user's scale, from values of shape (..., D)."""
         report, first = {}, 0
@@ -116,21 +130,16 @@ class Combination(Predictor):
         variances = self.mixture.covariance(point).variances(design) + sum(each.variance for each in extensions)
         return self.offset + design @ self.solution.posterior.means[point], variances
 
-    def _over_points(self, task: Callable[[int], tuple[Floats, ...]]) -> list[Floats]:
-        with self.solution.workers("Predicting") as workers:
+    def means_at(self, nodes: Floats) -> Floats:
+        """The rows' means for each row of `nodes`, with the terms placed as at the typical point."""
+        design = self.at(self.solution.posterior.typical)[0]
+        return np.array([self.offset + design @ each for each in nodes])
 
-            def counted(point: int) -> tuple[Floats, ...]:
-                workers.tick()
-                return task(point)
-
-            work = self.mixture.problem.work + 100.0 * len(self.offset)
-            return [
-                np.array(part)
-                for part in zip(*workers.map(counted, range(len(self.solution.weights)), work), strict=True)
-            ]
+    def _over_points(self, task: Callable[[int], ArrayLike]) -> Floats:
+        return self.solution.over_points(task, "Predicting", 100.0 * len(self.offset))
 
     def marginals(self) -> Marginals:
-        means, variances = self._over_points(self.moments)
+        means, variances = self._over_points(self.moments).swapaxes(0, 1)
         typical = self.solution.posterior.typical
         shapes = self.mixture.shapes(self.at(typical)[0], variances[typical])
         return Marginals(self.solution.weights, means, variances, shapes)
@@ -168,11 +177,11 @@ class Combination(Predictor):
         return Marginals(posterior.weights, means, variances, shapes)
 
     def prior_variances(self) -> Floats:
-        def variances(point: int) -> tuple[Floats]:
+        def variances(point: int) -> Floats:
             design, extensions = self.at(point)
-            return (self.mixture.prior_covariance(point).variances(design) + sum(each.variance for each in extensions),)
+            return self.mixture.prior_covariance(point).variances(design) + sum(each.variance for each in extensions)
 
-        return self._over_points(variances)[0]
+        return self._over_points(variances)
 
     def prior_covariance(self) -> Floats:
         """The covariance between the rows before seeing the response, averaged over the hyperparameters' posterior."""

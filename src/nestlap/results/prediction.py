@@ -1,7 +1,6 @@
 """Predictions for any rows: tables, joint draws and contrasts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +15,16 @@ from nestlap.families.links import Identity
 from nestlap.families.protocol import Rows
 from nestlap.inference.marginals import Marginals
 from nestlap.model.placed import Placed
-from nestlap.results.response import link_of_mean, mean_response, predictive_columns, transformed_columns
+from nestlap.results.family_error import FamilyError, RowErrors
+from nestlap.results.latent_solution import Combination
+from nestlap.results.response import (
+    link_of,
+    link_of_mean,
+    mean_response,
+    predictive_columns,
+    transformed_columns,
+    widened,
+)
 from nestlap.results.solution import Predictor, Solution
 from nestlap.results.tables import COLUMNS, mean_columns, median_columns, table, tails
 
@@ -56,6 +64,8 @@ def _chosen_terms(solution: Solution, placed: Placed, effects: Effects, on_respo
 class Request:
     """A checked request for predictions: the rows, the terms and the scale."""
 
+    solution: Solution
+
     def __init__(self, solution: Solution, newdata: Any, type: str, effects: Effects, interval: str) -> None:
         model = solution.model
         if type not in ("link", "response"):
@@ -76,6 +86,10 @@ class Request:
         used, averaged = ([model.specs[i] for i in chosen] for chosen in (self.terms, self.averaged))
         complete = self.placed.complete(used, averaged=averaged)
         self.rows = np.flatnonzero(complete & self.placed.has_trials() if self.noisy else complete)
+        self.of_predictor = not (self.on_response or self.noisy or self.averaged)
+        self.family_error = None if self.of_predictor or self.linear else FamilyError.of(solution)
+        if self.family_error is not None:
+            self.solution = self.family_error.given
 
     def predictor(self, rows: Ints) -> Predictor:
         """The predictor of some complete rows."""
@@ -101,47 +115,71 @@ class Request:
         """The family on some rows. Their trials count only for a new observation."""
         return self.solution.model.likelihood.at(self.placed.observations(rows, response=False, trials=self.noisy))
 
+    def family_errors(self, predictor: Predictor, likelihood: Rows, spreads: Floats | None) -> RowErrors | None:
+        """What the family's parameters add to the uncertainty of some rows' mean."""
+        if self.family_error is None or not isinstance(predictor, Combination):
+            return None
+        return self.family_error.in_rows(predictor, likelihood, spreads)
+
     def chunks(self) -> Iterator[Ints]:
         """The complete rows, a bounded number at a time."""
         model = self.solution.model
         designs = [*model.fixed.blocks, *(term.design for term in model.terms)]
         dense = sum(design.shape[1] for design in designs if isinstance(design, np.ndarray))
-        size = _CHUNK // (8 + len(self.solution.weights) + dense)
+        anchors = 0 if self.family_error is None else len(self.family_error.anchors.weights)
+        size = _CHUNK // (8 + len(self.solution.weights) + dense + 4 * anchors)
         return (self.rows[first : first + size] for first in range(0, len(self.rows), size))
 
 
 def _columns(request: Request, rows: Ints, level: float) -> Floats:
-    eta, spreads, values = request.predictor(rows).marginals(), request.spreads(rows), request.solution.family_values
-    if not (request.on_response or request.noisy or request.averaged):
+    """The columns of the table for some complete rows."""
+    predictor = request.predictor(rows)
+    eta = predictor.marginals()
+    if request.of_predictor:
         return mean_columns(eta, level)
-    likelihood = request.likelihood(rows)
-    linked = link_of_mean(eta, likelihood, values, spreads)
-    if not request.on_response:
-        columns = mean_columns(linked, level)
-    elif request.linear:
-        columns = np.vstack([linked.quantile(0.5), mean_columns(linked, level)[[1, 2, 3, 0]]])
-    else:
-        columns = transformed_columns(linked, likelihood.family.link.inverse, level)
+    likelihood, spreads, values = request.likelihood(rows), request.spreads(rows), request.solution.family_values
+    errors = request.family_errors(predictor, likelihood, spreads)
+
+    def columns_of_mean(eta: Marginals, spreads: Floats | None) -> Floats:
+        linked = link_of_mean(eta, likelihood, values, spreads)
+        linked = linked if errors is None else errors.added_to(linked)
+        if not request.on_response:
+            return mean_columns(linked, level)
+        if request.linear:
+            mean, *rest = mean_columns(linked, level)
+            return np.array([linked.quantile(0.5), *rest, mean])
+        return transformed_columns(linked, likelihood.family.link.inverse, level)
+
+    columns = columns_of_mean(eta, spreads)
     if request.noisy:
-        if spreads is not None:
-            eta = _widened(eta, spreads)
-            columns[1] = (
-                eta.sd
-                if request.linear
-                else transformed_columns(
-                    link_of_mean(eta, likelihood, values, None), likelihood.family.link.inverse, level
-                )[1]
-            )
+        if spreads is not None:  # a new observation has its own value of each averaged term
+            eta = widened(eta, spreads)
+            columns[1] = columns_of_mean(eta, None)[1]
         columns *= likelihood.observations.trials
         columns[1:4] = predictive_columns(eta, likelihood, values, columns[0], columns[1], level)
     return columns
 
 
-def _widened(eta: Marginals, spreads: Floats) -> Marginals:
-    """With independent Gaussian noise added."""
-    before, after = eta.weights @ eta.variances, eta.weights @ (eta.variances + spreads)
-    share = (before / np.maximum(after, 1e-100))[:, None]
-    return replace(eta, variances=eta.variances + spreads, shapes=eta.shapes * share ** [1.5, 0.5])
+def _draws(request: Request, points: Ints, rng: np.random.Generator) -> Floats:
+    """A joint draw of the complete rows at each listed point."""
+    predictor = request.predictor(request.rows)
+    draws = predictor.draws(points, rng)
+    if request.of_predictor:
+        return draws
+    likelihood, spreads = request.likelihood(request.rows), request.spreads(request.rows)
+    for point in np.unique(points):
+        own, values = points == point, request.solution.family_values[point]
+        eta, spread = draws[own], None if spreads is None else spreads[point]
+        if request.noisy:
+            eta = eta if spread is None else eta + np.sqrt(spread) * rng.standard_normal(eta.shape)
+            draws[own] = likelihood.simulate(rng, eta, values)
+        else:
+            draws[own] = mean_response(likelihood, eta, values, spread)
+    if request.noisy:
+        return draws
+    if (errors := request.family_errors(predictor, likelihood, spreads)) is not None:
+        draws = likelihood.family.link.inverse(link_of(likelihood, draws) + errors.draws(points, rng))
+    return draws if request.on_response else link_of(likelihood, draws)
 
 
 def predict(request: Request, level: float) -> pd.DataFrame:
@@ -164,19 +202,7 @@ def predict_draws(request: Request, count: int, rng: np.random.Generator) -> Flo
     if not rows.size:
         return result
     with solution.workers("Drawing"):
-        draws, spreads = request.predictor(rows).draws(points, rng), request.spreads(rows)
-        if request.on_response or request.noisy or request.averaged:
-            likelihood = request.likelihood(rows)
-            for point in np.unique(points):
-                eta, values = draws[points == point], solution.family_values[point]
-                spread = None if spreads is None else spreads[point]
-                if request.noisy:
-                    eta = eta if spread is None else eta + np.sqrt(spread) * rng.standard_normal(eta.shape)
-                    draws[points == point] = likelihood.simulate(rng, eta, values)
-                else:
-                    mean = mean_response(likelihood, eta, values, spread)
-                    draws[points == point] = mean if request.on_response else likelihood.family.link.forward(mean)
-    result[:, rows] = draws
+        result[:, rows] = _draws(request, points, rng)
     return result
 
 
@@ -201,6 +227,8 @@ def contrast(
     second = request.rows >= len(frames[0])
     if second.all() or not second.any():
         raise ModelError("Each frame of a contrast needs at least one row with no missing value.")
+    if (total := len(request.placed.index)) > len(request.rows):
+        warn(f"The contrast leaves out {total - len(request.rows)} of the frames' {total} rows, for missing values.")
     shares = np.where(second, -1 / second.sum(), 1 / (~second).sum())
     if not (request.noisy or request.averaged) and (request.linear or not request.on_response):
         with solution.workers("Contrasting"):

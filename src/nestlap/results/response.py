@@ -24,23 +24,38 @@ def mean_response(rows: Rows, eta: Floats, values: Floats, spread: Floats | None
     return mean
 
 
+def link_of(rows: Rows, mean: Floats) -> Floats:
+    """The link of a positive mean, kept finite where the mean has been rounded to an end of its range."""
+    link = rows.family.link
+    top = np.nextafter(1.0, 0.0) if link.inverse(np.full(1, 50.0))[0] <= 1 else np.inf
+    return link.forward(np.clip(mean, 1e-300, top))
+
+
+def widened(eta: Marginals, spreads: Floats) -> Marginals:
+    """Marginals with independent Gaussian noise of these variances added."""
+    before, after = eta.weights @ eta.variances, eta.weights @ (eta.variances + spreads)
+    share = (before / np.maximum(after, 1e-100))[:, None]
+    return replace(eta, variances=eta.variances + spreads, shapes=eta.shapes * share ** [1.5, 0.5])
+
+
 def link_of_mean(eta: Marginals, rows: Rows, values: Floats, spreads: Floats | None) -> Marginals:
     """The link of the mean response.
 
     It differs from η under zero inflation, for a lognormal response and after averaging over latent
-    terms. For a log link that is a shift. Otherwise it is all but linear, and three nodes give its moments.
+    terms. For a log link that is a shift. Otherwise it is all but quadratic, and three nodes give its moments.
     """
     link, zeros = rows.family.link, np.zeros(len(eta.shapes))
     if isinstance(link, Identity) or (spreads is None and (rows.mean(zeros, values[0]) == link.inverse(zeros)).all()):
         return eta
-    means, variances = np.empty_like(eta.means), np.empty_like(eta.means)
-    top = np.nextafter(1.0, 0.0) if link.inverse(np.full(1, 50.0))[0] <= 1 else np.inf
+    means, variances, bends = np.empty((3, *eta.means.shape))
     for point in range(len(eta.weights)):
         nodes = eta.means[point] + np.outer([-1.0, 0.0, 1.0], np.sqrt(3 * eta.variances[point]))
         mean = mean_response(rows, nodes, values[point], None if spreads is None else spreads[point])
-        low, middle, high = link.forward(np.clip(mean, 1e-300, top))
-        means[point], variances[point] = (low + 4 * middle + high) / 6, (high - low) ** 2 / 12
-    return replace(eta, means=means, variances=variances)
+        low, middle, high = link_of(rows, mean)
+        bends[point] = (low - 2 * middle + high) / 6  # the coefficient of z² − 1, for η's normal score z
+        means[point], variances[point] = middle + bends[point], (high - low) ** 2 / 12 + 2 * bends[point] ** 2
+    skewness = 6 * (eta.weights @ bends) / np.sqrt(eta.weights @ variances + 1e-12)
+    return Marginals(eta.weights, means, variances, eta.shapes + np.outer(skewness, [1.0, 0.0]))
 
 
 def transformed_columns(linked: Marginals, inverse: Callable[[Floats], Floats], level: float) -> Floats:

@@ -4,12 +4,14 @@ from numbers import Real
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from nestlap.arrays import Floats
 from nestlap.errors import ModelError
 from nestlap.inference.marginals import Marginals
 
 COLUMNS = pd.Index(["estimate", "std_error", "lower", "upper"])
+ONE_SD = 0.6827  # the level of an interval that reaches one sd each way
 
 
 def tails(level: float) -> tuple[float, float]:
@@ -29,15 +31,24 @@ def mean_columns(marginals: Marginals, level: float) -> Floats:
     return np.array([marginals.mean, marginals.sd, *map(marginals.quantile, tails(level))])
 
 
+def _ranked(sample: Floats, weights: Floats) -> tuple[Floats, Floats]:
+    """A weighted sample in order, and its distribution function at each member."""
+    order = np.argsort(sample)
+    return sample[order], np.cumsum(weights[order]) - 0.5 * weights[order]
+
+
+def scores_in_sample(values: Floats, sample: Floats, weights: Floats) -> Floats:
+    """The normal scores that some values have in a weighted sample."""
+    return special.ndtri(np.clip(np.interp(values, *_ranked(sample, weights)), 1e-5, 1 - 1e-5))
+
+
 def median_columns(draws: Floats, level: float, weights: Floats | None = None) -> Floats:
     """The median, the sd and the limits of each column of a sample."""
     weights = np.full(len(draws), 1 / len(draws)) if weights is None else weights
     columns = np.empty((4, draws.shape[1]))
     for i, column in enumerate(draws.T):
-        order = np.argsort(column)
-        columns[[0, 2, 3], i] = np.interp(
-            [0.5, *tails(level)], np.cumsum(weights[order]) - 0.5 * weights[order], column[order]
-        )
+        ordered, below = _ranked(column, weights)
+        columns[[0, 2, 3], i] = np.interp([0.5, *tails(level)], below, ordered)
         deviations = column - columns[0, i]
         columns[1, i] = np.sqrt(weights @ (deviations - weights @ deviations) ** 2)
     return columns

@@ -37,7 +37,13 @@ class Fits(Mapping[Any, Any]):
         return len(self._fits)
 
     def summary(self, exponentiate: bool = False, level: float = 0.95) -> pd.DataFrame:
-        """The fits' tables of fixed effects, indexed by group and coefficient."""
+        """The fits' tables of fixed effects, indexed by group and coefficient.
+
+        Parameters
+        ----------
+        exponentiate, level
+            As in `Fit.summary`.
+        """
         tables = [fit.summary(exponentiate, level) for fit in self.values()]
         return pd.concat(tables, keys=list(self), names=[*self._columns, "coefficient"])
 

@@ -52,8 +52,9 @@ def gaussian_at(solution: LatentSolution, point: int) -> tuple[Marginal, Covaria
     """The prior times the sites at one point, and the covariance of its nodes.
 
     Laplace's sites are taken at the mode. Their slopes would bias every prediction, and their
-    curvatures would flatter the model. So curvatures that are still Laplace's are refined, and each
-    site takes the slope that moves its own predictor to its mean.
+    curvatures would flatter the model. So curvatures that are still Laplace's are refined. Those that
+    a better method gave or has rescaled are kept, and each site takes the slope that moves its own
+    predictor to its mean.
     """
     problem, sites, values = solution.assembly.problem, solution.mixture.sites(point), solution.family_values[point]
     likelihood, mean = problem.likelihood, problem.predictor(solution.posterior.centres[point])

@@ -135,6 +135,8 @@ class Groups:
         cells = self._cells(sites, values)
         heights, force = self._normalisers(cells, values)
         found = self._by_group(self.likelihood.constant(values))
+        if not self.problem.size:  # with no nodes, the groups are independent
+            return found + self._by_group(self.likelihood.kernel(cells.mean, values))
         if self.batches:
             covariance = self._covariance(self.structure, prior, sites.curvature)
             border = covariance.columns(self.design.border)

@@ -79,7 +79,7 @@ def _as_sd(each: _Sampled) -> Floats | None:
     """The sample of an sd, or of the sd that a size or a shape stands for, in units of the predictor's spread."""
     search, values = each.parameter.search, each.values
     if isinstance(search, Power):
-        values = ((values - search.shift) / search.factor) ** (1 / search.exponent)
+        values = (values / search.factor) ** (1 / search.exponent)
         search = search.inner
     return values / search.unit if isinstance(search, FoldedScale) else None
 

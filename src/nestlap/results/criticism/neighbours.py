@@ -100,7 +100,8 @@ class Neighbours:
             with suppress(ModelError):  # columns that only looked like coordinates
                 frame, known = self._observed(columns)
                 if isinstance(spec, Areal):
-                    regions = Regions(spec.graph, frame[spec.region])
+                    unobserved = self.model.recipe.data[spec.region][~self.model.observed]
+                    regions = Regions(spec.graph, frame[spec.region], unobserved)
                     links = [Links(regions.codes, _symmetric(regions.later, regions.earlier, regions.size))]
                 else:
                     coordinates = Coordinates(frame, columns, spec.lonlat if spec else None)

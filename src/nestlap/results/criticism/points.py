@@ -12,17 +12,8 @@ from nestlap.results.latent_solution import LatentSolution
 def over_points(
     solution: LatentSolution, task: Callable[[int], Floats], label: str, points: Ints | None = None
 ) -> Floats:
-    """The task's results at the listed points, by default all, stacked along a first axis."""
-    with solution.workers(label) as workers:
-
-        def counted(point: int) -> Floats:
-            workers.tick()
-            return task(point)
-
-        listed = range(len(solution.weights)) if points is None else points.tolist()
-        return np.array(
-            workers.map(counted, listed, solution.assembly.problem.work + 200.0 * len(solution.model.offset))
-        )
+    """The results of a task that integrates over every row, at the listed points, stacked along a first axis."""
+    return solution.over_points(task, label, 200.0 * len(solution.model.offset), points)
 
 
 def left_out(weights: Floats, log_predictive: Floats) -> tuple[Floats, Floats]:

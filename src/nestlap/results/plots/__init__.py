@@ -3,7 +3,7 @@
 try:
     import matplotlib  # noqa: F401
 except ImportError as error:
-    raise ImportError("Plots need matplotlib, which is the plot extra: pip install 'nestlap[plot]'.") from error
+    raise ImportError("Plots need matplotlib. Install it with: pip install matplotlib") from error
 
 from nestlap.results.plots.choice import plot
 

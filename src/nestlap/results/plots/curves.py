@@ -13,6 +13,7 @@ from nestlap.arrays import Floats, Ints
 from nestlap.data.times import TimeAxis
 from nestlap.errors import ModelError, unknown
 from nestlap.model import Model
+from nestlap.results.family_error import FamilyError
 from nestlap.results.latent_solution import LatentSolution
 from nestlap.results.plots.canvas import MAIN, MOST_PANELS, NEUTRAL, Drawing, evenly, label, plain
 from nestlap.results.plots.values import Effect, band, facets, marginals_of
@@ -68,8 +69,11 @@ def trajectories(
     panels = _panels(keys, along, groups, MOST_PANELS)
     rows, terms = panels.rows, range(len(model.specs))
     fixed, likelihood = [block[rows] for block in model.fixed.blocks], model.likelihood.take(rows)
-    eta = marginals_of(solution.predictor(model.frame.take(rows), fixed, model.offset[rows], terms))
-    linked = link_of_mean(eta, likelihood, solution.family_values, None)
+    error = FamilyError.of(solution)
+    predictor = (error.given if error else solution).predictor(model.frame.take(rows), fixed, model.offset[rows], terms)
+    linked = link_of_mean(marginals_of(predictor), likelihood, solution.family_values, None)
+    if error:
+        linked = error.in_rows(predictor, likelihood, None).added_to(linked)
     limits = np.array([model.family.link.inverse(linked.quantile(each)) for each in probabilities])
     seen = likelihood.observations
     return _bands(

@@ -19,7 +19,7 @@ from nestlap.results.plots.values import chosen
 from nestlap.results.solution import Solution
 from nestlap.results.tables import median_columns
 
-_PRIOR_DRAWS, _BINS, _MOST_DOTS = 2**14, 160, 5000
+_PRIOR_DRAWS, _BINS, _MOST_DOTS = 2**17, 160, 5000
 
 
 def hyperparameters(solution: LatentSolution, *, names: Any = None) -> Drawing:

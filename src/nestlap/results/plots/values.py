@@ -27,8 +27,7 @@ def marginals_of(predictor: Combination) -> Marginals:
     if len(posterior.weights) * size < _EXACT_ENTRIES:
         return predictor.marginals()
     with predictor.solution.workers("Plotting"):
-        variances, design = predictor.moments(posterior.typical)[1], predictor.at(posterior.typical)[0]
-    means = np.array([predictor.offset + design @ each for each in posterior.means])
+        variances, means = predictor.moments(posterior.typical)[1], predictor.means_at(posterior.means)
     return Marginals(posterior.weights, means, np.tile(variances, (len(means), 1)), symmetric(len(variances)))
 
 
