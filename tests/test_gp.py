@@ -146,7 +146,8 @@ def test_auto_chooses_by_size_and_checks_its_mesh():
 def test_a_basis_that_cannot_be_refined_enough_says_so():
     frame, values = scatter(20), np.array([1, 0.002])
     assert build(frame, 1.5, "hsgp").refined(values, np.full(len(frame), 11.0)).approx == "exact"
-    finest = build(frame, 1.5, "spde").refined(values, np.full(len(frame), 11.0)).build(context(frame))
+    frame = scatter(1200)
+    finest = build(frame, 1.5, "hsgp").refined(values, np.full(len(frame), 11.0)).build(context(frame))
     with pytest.warns(ModelWarning, match="too coarse.*nngp"):
         assert finest.refined(values, np.full(len(frame), 11.0)) is None
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import nestlap as nl
+from nestlap import fit
 from nestlap.errors import ModelError, ModelWarning
 from nestlap.latent import TETHER
 from nestlap.terms.grouped import Grouped
@@ -72,6 +73,13 @@ def test_scaling_stays_accurate_on_a_million_nodes():
     assert_allclose(first_order_variances(times, n), (n**2 - 1) / (12 * n), rtol=1e-8)
     assert_allclose(second_order_variances(times, np.ones(n), n), n**3 / 720, rtol=1e-7)
     assert_allclose(second_order_variances(times, np.ones(n), None)[[0, -1]], n**3 / 105, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["auto", "ml"])
+def test_a_long_walk_follows_a_fast_cycle(mode):
+    t = np.arange(5000)
+    y = np.random.default_rng(0).normal(np.sin(0.15 * t), 0.5)
+    assert fit("y ~ rw2(t)", {"y": y, "t": t}, mode=mode).hyper().estimate["gaussian.sd"] == pytest.approx(0.5, rel=0.1)
 
 
 def test_linear_part_is_left_out_or_maximised():

@@ -7,6 +7,7 @@ from nestlap.fitting import fit
 from nestlap.loading import load
 from nestlap.results.coarse_to_fine_fit import CoarseToFineFit
 from nestlap.results.comparison import compare_models
+from nestlap.results.criticism.scores import Score
 from nestlap.results.fit import Fit
 from nestlap.terms.areal import adjacency_from_polygons, spatial_bym2, spatial_car, spatial_icar
 from nestlap.terms.coarse_to_fine import spatial_cf
@@ -23,6 +24,7 @@ __all__ = [
     "Fit",
     "ModelError",
     "ModelWarning",
+    "Score",
     "adjacency_from_polygons",
     "compare_models",
     "cross_validate",

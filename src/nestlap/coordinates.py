@@ -112,18 +112,17 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Power:
-    """`shift + factor * inner ** exponent`, such as a precision from an sd."""
+    """`factor * inner ** exponent`, such as a precision from an sd."""
 
     inner: Coordinate
     exponent: float
     factor: float = 1.0
-    shift: float = 0.0
 
     def value(self, z: Any) -> Any:
-        return self.shift + self.factor * self.inner.value(z) ** self.exponent
+        return self.factor * self.inner.value(z) ** self.exponent
 
     def locate(self, value: float) -> float:
-        return self.inner.locate(((value - self.shift) / self.factor) ** (1 / self.exponent))
+        return self.inner.locate((value / self.factor) ** (1 / self.exponent))
 
 
 @dataclass(frozen=True)

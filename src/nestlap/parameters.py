@@ -31,6 +31,8 @@ class Parameter:
         quantity as ``factor * value ** exponent``.
     fixed : float, optional
         The value at which `priors=` holds it.
+    restarts : tuple of float
+        Values far above the start, near which there may be a second optimum.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Parameter:
     bounds: tuple[float, float] = (0.0, np.inf)
     aliases: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     fixed: float | None = None
+    restarts: tuple[float, ...] = ()
 
     def side(self) -> float:
         """1 if the prior's map rises with an sd, −1 if it falls with one, as a precision's does, and otherwise 0."""

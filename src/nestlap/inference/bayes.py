@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,11 @@ from nestlap.inference.approximation import Approximation, Unsettled
 from nestlap.inference.carrying import Carried
 from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, star
 from nestlap.inference.laplace import average_information, laplace
-from nestlap.inference.methods import LAPLACE, PROPAGATION, Method, discrepancy, with_corrections
+from nestlap.inference.methods import LAPLACE, PROPAGATION, Discrepancy, Method, discrepancy, with_corrections
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.propagation import propagate
-from nestlap.inference.search import Chart, Objective, Point, attempt, maximise
+from nestlap.inference.search import Chart, Objective, Point, attempt, highest, maximise
 from nestlap.inference.warp import Warp
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.parameters import Parameter
@@ -24,6 +25,15 @@ from nestlap.workers import Workers
 _NEAR_THE_MODE = 0.01  # a squared distance in posterior sds; the design makes up the rest
 _DEAR = 1e8  # operations in a correction, above which it is made at a few points and carried to the rest
 _WIDE = 0.15  # a posterior sd, in prior sds, over which a method's error changes markedly
+
+
+class _Choice(NamedTuple):
+    """A method with its log posterior, a point to start from, and why it was chosen."""
+
+    method: Method
+    objective: Objective
+    start: Point
+    reason: str
 
 
 class Bayes:
@@ -49,7 +59,8 @@ class Bayes:
         self.spiky = mode in ("auto", "ep") and (first.state.sites.curvature < 0).any()
         if self.spiky and (smoothed := attempt(by_propagation, first.z, first)):
             first, objective, noise = smoothed, by_propagation, 3 * PROPAGATION.noise
-        self.mode, self.curvature, self.converged = maximise(objective, first, self._information, _NEAR_THE_MODE, noise)
+        climb = partial(maximise, objective, curvature=self._information, tolerance=_NEAR_THE_MODE, noise=noise)
+        self.mode, self.curvature, self.converged = highest(self.chart, objective, climb, first)
         self.best: Approximation = self.mode.state
 
     def _point(self, z: Floats, approximate: Callable[[Prior], Approximation]) -> Point:
@@ -86,64 +97,65 @@ class Bayes:
             reason = "Nested Laplace was asked for."
         else:
             try:
-                return self._integrated(*self._chosen(groupings, forced=mode == "ep"), tolerance)
+                return self._integrated(self._chosen(groupings, forced=mode == "ep"), tolerance)
             except (Unsettled, NotPositiveDefinite, np.linalg.LinAlgError):
                 reason = (
                     "Expectation propagation did not settle on this likelihood, so the fit fell back on nested Laplace."
                 )
                 start = objective(start.z, start)
-        return self._integrated(LAPLACE, objective, start, reason, tolerance)
+        return self._integrated(_Choice(LAPLACE, objective, start, reason), tolerance)
 
     def _probe(self, mode: Point) -> Floats:
         """Where to measure a method's error. Larger variances are harder, and a wide posterior reaches them."""
         spread = np.sqrt(np.linalg.inv(self.curvature).diagonal())
         return mode.z + spread * (spread > _WIDE)
 
-    def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> tuple[Method, Objective, Point, str]:
-        """The cheapest method whose error, measured against the best, can be carried, its objective and a start."""
+    def _compared(
+        self, groupings: Sequence[Ints | None], forced: bool
+    ) -> tuple[list[tuple[Method, Point]], Discrepancy]:
+        """The methods that may serve, from cheap to accurate, at one place; and how far off Laplace is."""
         z, plain = self._probe(self.mode), self.mode
         if self.spiky or (z != plain.z).any():
             plain = self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
-        propagated, options = (
-            propagate(plain.state.prior, (self.best if self.spiky else plain.state).sites),
-            [(LAPLACE, plain)],
-        )
+        propagated = propagate(plain.state.prior, (self.best if self.spiky else plain.state).sites)
         refined = self._with_prior(z, propagated.approximation)
-        laplaces = discrepancy(plain, refined, np.linalg.inv(self.curvature))
-        if forced or self.spiky or not laplaces.constant:  # the corrections are then measured near EP's own mode
+        error, options = discrepancy(plain, refined, np.linalg.inv(self.curvature)), [(LAPLACE, plain)]
+        if forced or self.spiky or not error.constant:  # the corrections are then measured near EP's own mode
             mode, self.curvature, _ = maximise(self._objective(PROPAGATION), _light(refined), self.curvature, 0.3, 0.03)
             z, options = self._probe(mode), []
             propagated = propagate(Prior(self.problem, self.chart.values(z)), mode.state.resume)
         options += [(method, self._with_prior(z, found)) for method, found in with_corrections(propagated, groupings)]
-        (finest, best), why = options.pop(), "was asked for" if forced else "was used"
+        return options, error
+
+    def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> _Choice:
+        """The cheapest method whose error, measured against the most accurate, can be carried."""
+        (*options, (finest, best)), laplaces = self._compared(groupings, forced)
         for method, point in options:
             error = discrepancy(point, best, np.linalg.inv(self.curvature))
             laplaces = error if method is LAPLACE else laplaces
             if error.constant:
-                return self._carrying(method, finest, [_light(point)], [_light(best)], f"Laplace was off by {laplaces}")
-        reason, objective = f"Laplace was off by {laplaces}", self._objective(finest)
+                return self._carrying(method, finest, [_light(point)], [_light(best)], laplaces)
+        objective = self._objective(finest)
         if finest.extra_work < _DEAR:
-            return finest, objective, _light(best), f"{reason}; {finest.description} {why}."
+            return _Choice(finest, objective, _light(best), _reason(laplaces, finest.description))
         mode, curvature, _ = maximise(objective, _light(best), self.curvature, 0.5, 3 * finest.noise)
         fine, self.curvature = star(self._explorer(finest, objective), mode, curvature, np.sqrt(3))
         rough = self.workers.map(lambda point: self._objective(PROPAGATION)(point.z, point), fine, self.problem.work)
-        return self._carrying(PROPAGATION, finest, rough, fine, reason)
+        return self._carrying(PROPAGATION, finest, rough, fine, laplaces)
 
     def _carrying(
-        self, method: Method, finest: Method, rough: list[Point], fine: list[Point], reason: str
-    ) -> tuple[Method, Objective, Point, str]:
+        self, method: Method, finest: Method, rough: list[Point], fine: list[Point], laplaces: Discrepancy
+    ) -> _Choice:
         carried = Carried(self.problem, self._objective(method), rough, fine, Warp(self.chart.sides, fine[0].z))
-        reason = f"{reason}; {method.description} was used, plus the error that {finest.description} found in it."
-        return method, carried, carried.start, reason
+        used = f"{method.description}, adjusted to agree with {finest.description}"
+        return _Choice(method, carried, carried.start, _reason(laplaces, used))
 
     def _explorer(self, method: Method, objective: Objective) -> Explorer:
         spread = partial(self.workers.map, work=self.problem.work + method.extra_work)
         return Explorer(objective, method.noise, self.problem.work, spread)
 
-    def _integrated(
-        self, method: Method, objective: Objective, start: Point, reason: str, tolerance: float
-    ) -> Posterior:
-        converged = self.converged
+    def _integrated(self, choice: _Choice, tolerance: float) -> Posterior:
+        (method, objective, start, reason), converged = choice, self.converged
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
             integral = integrate(self._explorer(method, objective), mode, curvature, self.chart.sides, tolerance)
@@ -178,6 +190,10 @@ class Bayes:
             reason=reason,
             converged=converged,
         )
+
+
+def _reason(laplaces: Discrepancy, used: str) -> str:
+    return f"Laplace was off by {laplaces}. The fit uses {used}."
 
 
 def _light(point: Point) -> Point:

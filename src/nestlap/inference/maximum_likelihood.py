@@ -5,8 +5,9 @@ Newton's method still finds β with the other nodes. At λ = 0 they are at their
 for a quadratic likelihood is the answer, and otherwise is close to it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import linalg
@@ -16,7 +17,7 @@ from nestlap.inference.approximation import Approximation
 from nestlap.inference.laplace import average_information, laplace
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
-from nestlap.inference.search import Chart, Point, attempt, maximise
+from nestlap.inference.search import Chart, Point, attempt, highest, maximise
 from nestlap.inference.surrogate import Frame
 from nestlap.parameters import Parameter
 from nestlap.workers import Workers
@@ -36,13 +37,14 @@ class MaximumLikelihood:
         integrated = problem.size > problem.maximised.size
         self.tilted = problem.maximised[: None if integrated and not problem.likelihood.quadratic else 0]
         first = self._objective(np.append(self.chart.start, np.zeros(len(self.tilted))), None)
-        self._ascend(first, self._information)
+        self._climb = partial(maximise, self._objective, tolerance=_AT_THE_OPTIMUM, noise=1e-7, bounded=self.hyper)
+        ascent = highest(self.chart, self._objective, partial(self._climb, curvature=self._information), first)
+        self.optimum, self.curvature, self.converged = ascent
 
-    def _ascend(self, start: Point, curvature: Floats | Callable[[Point], Floats]) -> None:
-        self.optimum, self.curvature, self.converged = maximise(
-            self._objective, start, curvature, _AT_THE_OPTIMUM, 1e-7, self.hyper
-        )
-        self.best: Approximation = self.optimum.state
+    @property
+    def best(self) -> Approximation:
+        """The approximation at the optimum."""
+        return self.optimum.state
 
     def _objective(self, z: Floats, near: Point | None) -> Point:
         self.workers.tick()
@@ -152,7 +154,8 @@ class MaximumLikelihood:
             there = attempt(self._objective, self.optimum.z + share * step, self.optimum)
             if there is not None and there.height > self.optimum.height + 1e-5:
                 inverse = np.linalg.inv(directions)
-                self._ascend(there, (inverse.T * np.maximum(np.abs(curvatures), 0.01)) @ inverse)
+                curvature = (inverse.T * np.maximum(np.abs(curvatures), 0.01)) @ inverse
+                self.optimum, self.curvature, self.converged = self._climb(there, curvature)
                 return True
         return False
 

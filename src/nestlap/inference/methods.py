@@ -51,7 +51,7 @@ def with_corrections(propagated: Propagated, groupings: Sequence[Ints | None]) -
         return [(PROPAGATION, propagated.approximation)]
     full = Method(
         "ep",
-        f"expectation propagation corrected {' and '.join(wording.values())}",
+        f"expectation propagation (corrected {' and '.join(wording.values())})",
         lambda prior, near, _: corrected(propagate(prior, near.resume), list(wording)),
         0.04,
         subjects.work,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from nestlap.linalg import NotPositiveDefinite
 from nestlap.parameters import Parameter
 
 _MOST_STEPS = 200
-_LONGEST_STEP = 1.0
 
 
 class Chart:
@@ -25,6 +24,7 @@ class Chart:
         free = [parameters[i] for i in self.free]
         self.maps: list[Coordinate] = [parameter.prior if priors else parameter.search for parameter in free]
         self.sides = np.array([parameter.side() for parameter in free])
+        self.restarts = [parameter.restarts for parameter in free]
         self.start = np.array([each.locate(parameter.start) for each, parameter in zip(self.maps, free, strict=True)])
 
     def values(self, z: Floats) -> Floats:
@@ -58,6 +58,14 @@ class Point:
 
 
 Objective = Callable[[Floats, Point], Point]  # at z, started from a point nearby
+
+
+class Ascent(NamedTuple):
+    """Where an ascent ended, its estimate of the negative Hessian there, and whether it converged."""
+
+    point: Point
+    curvature: Floats
+    converged: bool
 
 
 def attempt(objective: Objective, z: Floats, near: Point) -> Point | None:
@@ -103,7 +111,7 @@ def maximise(
     tolerance: float,
     noise: float = 0.0,
     bounded: slice = slice(None),
-) -> tuple[Point, Floats, bool]:
+) -> Ascent:
     """A quasi-Newton ascent.
 
     Parameters
@@ -117,25 +125,35 @@ def maximise(
     noise : float
         The error in the objective's heights.
     bounded : slice
-        The coordinates in which one step is at most 1.
-
-    Returns
-    -------
-    The last point, the estimate of the negative Hessian, and whether it converged.
+        The coordinates in which one step is at most 1, or a fifth of the way to zero where that is more.
     """
     matrix = curvature(here) if callable(curvature) else curvature
     for _ in range(_MOST_STEPS):
         step = np.linalg.solve(matrix, here.gradient)
         gain = float(step @ here.gradient)
         if gain < tolerance:
-            return here, matrix, True
-        step /= max(1.0, np.abs(step[bounded]).max(initial=0.0) / _LONGEST_STEP)
+            return Ascent(here, matrix, True)
+        step /= (np.abs(step) / np.maximum(1.0, 0.2 * np.abs(here.z)))[bounded].max(initial=1.0)
         there = _advance(objective, here, step, noise + 1e-12 * abs(here.height))
         if there is None:
-            return here, matrix, gain < 0.01 + 30 * noise
+            return Ascent(here, matrix, gain < 0.01 + 30 * noise)
         if callable(curvature) and gain > 4:
             matrix = curvature(there)
         if not callable(curvature) or gain < 100:
             matrix = _updated(matrix, there.z - here.z, here.gradient - there.gradient)
         here = there
-    return here, matrix, False
+    return Ascent(here, matrix, False)
+
+
+def highest(chart: Chart, objective: Objective, climb: Callable[[Point], Ascent], start: Point) -> Ascent:
+    """Climb from the start, and again from any of the chart's restarts that seems to lie below another peak."""
+    best = first = climb(start)
+    for i, (each, restarts) in enumerate(zip(chart.maps, chart.restarts, strict=True)):
+        for value in (value for value in restarts if value > 4 * each.value(first.point.z[i])):
+            z = first.point.z.copy()
+            z[i] = each.locate(value)
+            if best is first and (there := attempt(objective, z, first.point)):
+                promise = there.height + np.delete(there.gradient**2 / first.curvature.diagonal(), i).sum()
+                if there.gradient[i] > 0 or promise > first.point.height:
+                    best = max(first, climb(there), key=lambda ascent: ascent.point.height)
+    return best

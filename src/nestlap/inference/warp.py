@@ -7,7 +7,7 @@ from scipy import special
 
 from nestlap.arrays import Floats, Mask
 
-_FARTHEST = 30.0  # in prior sds, short of where the normal's tail underflows
+_FARTHEST = 1e3  # in prior sds
 
 
 class Warped(NamedTuple):
@@ -40,7 +40,7 @@ class Warp:
 
     def __call__(self, z: Floats) -> Warped:
         u, slopes, gradients = z.copy(), np.ones(z.shape), np.zeros(z.shape)
-        own = np.clip(self.side * z[:, self.sds], -_FARTHEST, _FARTHEST)
+        own = np.clip(self.side * z[:, self.sds], -30.0, _FARTHEST)  # the normal's tail underflows soon after
         size = -special.log_ndtr(-own)  # exponential under the prior
         log_rate = size - 0.5 * own**2
         rate = np.exp(log_rate) / np.sqrt(2 * np.pi)

@@ -65,7 +65,7 @@ class MultiscaleFit:
         mean, variance = np.empty(len(points)), np.empty(len(points))
         prior, local = self.variances[:-1].sum(), self.variances[-1]
         for rows in _chunks(len(points)):
-            *layers, sites = self._layers(points[rows], self.values)
+            *layers, sites = self.layers(points[rows], self.values)
             field = np.sum(layers, axis=0)
             slopes = design[rows] + field[:, 2:] + sites[:, 2:]
             mean[rows] = design[rows] @ self.coefficients + field[:, 0] + sites[:, 0]
@@ -95,11 +95,11 @@ class MultiscaleFit:
         shares = np.diff(np.vstack([broader, np.zeros(len(limits))]), axis=1, prepend=0, append=1)
         means, result = np.ascontiguousarray(self.values[:, :1]), np.zeros((len(points), len(limits) + 1))
         for rows in _chunks(len(points)):
-            for layer, share in zip(self._layers(points[rows], means), shares, strict=True):
+            for layer, share in zip(self.layers(points[rows], means), shares, strict=True):
                 result[rows] += layer * share
         return result
 
-    def _layers(self, points: Floats, values: Floats) -> Iterator[Floats]:
+    def layers(self, points: Floats, values: Floats) -> Iterator[Floats]:
         """The columns of `values` at the points, for each layer and then for the sites' effects."""
         unit = (points - self.corner) / self.bandwidths[0]
         *layers, sites = map(slice, self.starts[:-1], self.starts[1:])

@@ -148,7 +148,7 @@ class Surface(Predictor):
         """Matrices that each make an independent part of the rows' errors from standard normals."""
         field, points, slopes = self.field, self.points, self.design
         if points is not None:
-            slopes = slopes + sum(field._layers(points, np.ascontiguousarray(field.values[:, 2:])))
+            slopes = slopes + sum(field.layers(points, np.ascontiguousarray(field.values[:, 2:])))
             left = np.maximum(self._marginals.variances[0] - self._from_coefficients(slopes), 0.0)
             *layers, local = np.sqrt(_error_by_layer(field.variances, left))
             for bandwidth, sd in zip(field.bandwidths, layers, strict=True):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _MARGIN = 0.02  # of the box's length
 _FLAT = 3000.0  # kilometres across which a map projection is within 1% of the chords
 _NODES_PER_SITE = 2  # past which neighbours are the better choice
+_EXACT_SITES = 1000  # on which the exact field costs less than a large basis
 _SLACK = 1.15  # a shortfall that is not worth a refit
 
 
@@ -93,7 +94,7 @@ class BasisField(Field):
     oversampling: float
     ranges_in_buffer: float
     most_nodes: int
-    most_beyond_sites = np.inf  # nodes, past which the exact field on fewer sites is cheaper
+    most_beyond_sites: int  # nodes, past which the exact field on fewer sites is cheaper
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         super().__init__(spec, layout, context)
@@ -148,7 +149,7 @@ class BasisField(Field):
         if self.spec.approx == "auto":
             if self.count(resolution, buffer) > _NODES_PER_SITE * sites:
                 return replace(self.spec, approx="nngp", resolution=None, buffer=None)
-        elif self.count(resolution, buffer) > max(sites, self.most_beyond_sites) and sites <= self.most_nodes:
+        elif self.count(resolution, buffer) > max(sites, self.most_beyond_sites) and sites <= _EXACT_SITES:
             return replace(self.spec, approx="exact", resolution=None, buffer=None)
         elif self.count(resolution, buffer) > self.most_nodes:
             while resolution > 1 and self.count(resolution, buffer) > self.most_nodes:

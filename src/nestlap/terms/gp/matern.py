@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import special
-from scipy.interpolate import CubicHermiteSpline
 from scipy.spatial.distance import cdist
 
 from nestlap.arrays import Floats, Ints
@@ -70,6 +69,8 @@ def _table(nu: float) -> Floats:
     factor = 2 ** (1 - nu) / special.gamma(nu) * root ** (2 * nu)
     values = factor * special.kv(nu, root**2)
     slopes = -2 * root * root[0] * factor * special.kv(nu - 1, root**2)
+    from scipy.interpolate import CubicHermiteSpline  # slow to import
+
     return CubicHermiteSpline(np.arange(_CELLS + 1), np.r_[1, values], np.r_[0, slopes]).c.T.copy()
 
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import linalg, sparse
-from scipy.interpolate import BSpline
 
 from nestlap.arrays import Floats, Ints, Mask, Matrix
 from nestlap.errors import ModelError
@@ -103,6 +102,8 @@ class Axis:
         """The nodes whose B-splines reach each place in the box, and their values."""
         if not len(places):
             return np.zeros((0, self._order), dtype=np.intp), np.zeros((0, self._order))
+        from scipy.interpolate import BSpline  # slow to import
+
         matrix = BSpline.design_matrix(places, self._knots, self._order - 1, extrapolate=True)
         return matrix.indices.reshape(-1, self._order), matrix.data.reshape(-1, self._order)
 
@@ -122,7 +123,7 @@ class Axis:
 class MeshField(BasisField):
     """The spline's coefficients, with one mesh for each group."""
 
-    oversampling, ranges_in_buffer, most_nodes = 1.0, 3.0, 120_000
+    oversampling, ranges_in_buffer, most_nodes, most_beyond_sites = 1.0, 3.0, 120_000, 10_000
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         if Box.dimensions(layout) > 2:

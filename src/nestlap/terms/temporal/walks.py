@@ -1,6 +1,7 @@
 """What random walks share, and the walk of first order."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -47,7 +48,10 @@ class Walk(Term):
         self.name, self.timeline, self.subjects = name, timeline, timeline.subjects
         self.knots, self.spread = knots, spread
         aliases = {f"{name}.precision": (spread, -2.0)}
-        self.parameters = (standard_deviation(f"{name}.sd", context.scale, context.typical, aliases),)
+        sd = standard_deviation(f"{name}.sd", context.scale, context.typical, aliases)
+        # A stiff walk takes a fast cycle for noise. To follow one, each step must move by a fair share of the spread.
+        restarts = 0.2 * context.typical * np.sqrt(spread) / 10.0 ** np.arange(8)
+        self.parameters = (replace(sd, restarts=tuple(restarts[restarts > 2 * context.typical])),)
         if timeline.period:
             self.notes = (f"{name}: the period is {timeline.axis.describe(timeline.period)}.",)
 
