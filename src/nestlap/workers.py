@@ -3,8 +3,10 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
 from functools import cache
 from typing import Any, TypeVar
@@ -99,7 +101,7 @@ class Workers:
             self._bar.close()
 
     def expect(self, flops: float) -> None:
-        """Give the threads to BLAS between batches, if single factorisations are large enough to use them."""
+        """Give the threads to BLAS between batches, if a factorisation has enough work that cannot be shared out."""
         if flops > _WORTH_THREADED_BLAS:
             self._blas_threads = self.threads
             _LIMIT.lend(self.threads)
@@ -118,15 +120,37 @@ class Workers:
     def map(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
         """The task's result for each item, in order, where one task takes about `work` operations."""
         items = list(items)
-        if self.threads == 1 or len(items) < 2 or work < _WORTH_A_THREAD or getattr(_THREAD, "pooled", False):
+        if self.threads == 1 or len(items) < 2 or work < _WORTH_A_THREAD or getattr(_THREAD, "busy", False):
             return [task(item) for item in items if self._running()]
-        self._pool = self._pool or ThreadPoolExecutor(self.threads, initializer=self._adopt)
-        if self._blas_threads == 1:
-            return list(self._pool.map(task, items))
-        _LIMIT.lend(1)
-        results = list(self._pool.map(task, items))
-        _LIMIT.lend(self._blas_threads)
-        return results
+        queue, results = deque(enumerate(items)), dict[int, _Result]()
+
+        def drain() -> None:
+            _THREAD.busy = True
+            try:
+                while taken := _next(queue):
+                    results[taken[0]] = task(taken[1])
+            finally:
+                queue.clear()  # a failure stops the other threads too
+                _THREAD.busy = False
+
+        self._pool = self._pool or ThreadPoolExecutor(self.threads - 1, initializer=_CURRENT.set, initargs=(self,))
+        with self._single_blas():
+            helpers = [self._pool.submit(drain) for _ in range(min(self.threads, len(items)) - 1)]
+            drain()  # the caller works too, since waking a thread takes as long as a small task
+            for helper in helpers:
+                helper.result()
+        return [results[place] for place in range(len(items))]
+
+    @contextmanager
+    def _single_blas(self) -> Iterator[None]:
+        lent = self._blas_threads > 1
+        if lent:
+            _LIMIT.lend(1)
+        try:
+            yield
+        finally:
+            if lent:
+                _LIMIT.lend(self._blas_threads)
 
     def _running(self) -> bool:
         """End a task that an interrupt has left behind."""
@@ -134,9 +158,11 @@ class Workers:
             raise CancelledError
         return True
 
-    def _adopt(self) -> None:
-        _THREAD.pooled = True
-        _CURRENT.set(self)
+
+def _next(queue: deque[_Item]) -> _Item | None:
+    with suppress(IndexError):
+        return queue.popleft()
+    return None
 
 
 _CURRENT: ContextVar[Workers | None] = ContextVar("workers", default=None)

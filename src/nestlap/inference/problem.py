@@ -80,6 +80,14 @@ class Problem:
         """Roughly the arithmetic in one factorisation with its pass over the rows."""
         return self.structure.flops + 200.0 * (len(self.offset) + self.size)
 
+    @cached_property
+    def prior_structure(self) -> tuple[Structure, Ints]:
+        """A structure for Q, and Q's positions. It is Q's own where the rows cause much fill, as crossed groups do."""
+        if self.structure.flops < 1e3 * self.size or len(self.rows) - len(self.fixed) ** 2 > 2.2 * self.size:
+            return self.structure, self.positions
+        own = Structure(self.size, (self.rows, self.columns))
+        return own, own.positions(self.rows, self.columns)
+
     def predictor(self, x: Floats) -> Floats:
         """η at the nodes' values x."""
         eta = self.design @ x
@@ -139,12 +147,16 @@ class Prior:
 
     def covariance(self, curvature: Floats | None = None) -> Covariance:
         """(Q + AᵀWA)⁻¹ under the constraints; with no W, the prior's own, where maximised nodes have variance 1."""
-        problem = self.problem
-        values = problem.structure.zeros() if curvature is None else problem.gram(curvature)
-        values[problem.positions] += self.entries
+        problem, structure = self.problem, self.problem.structure
         if curvature is None:
-            values[problem.structure.diagonal[problem.maximised]] = 1.0
-        return Covariance.factorise(problem.structure, values, problem.constraints, problem.anchors)
+            structure, positions = problem.prior_structure
+            values = structure.zeros()
+            values[positions] = self.entries
+            values[structure.diagonal[problem.maximised]] = 1.0
+        else:
+            values = problem.gram(curvature)
+            values[problem.positions] += self.entries
+        return Covariance.factorise(structure, values, problem.constraints, problem.anchors)
 
     def covariances(self, covariance: Covariance) -> Floats:
         """Σ at the places of Q."""

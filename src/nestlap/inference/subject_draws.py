@@ -20,7 +20,7 @@ class Draws(NamedTuple):
     log_weights: Floats
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=256)
 def subject_draws(count: int, nodes: int, rows: int, seed: int) -> Draws:
     """Draws with long tails, above all in the first directions, that give a Gaussian's two moments exactly."""
     normal = normal_points(count, nodes + rows, seed)

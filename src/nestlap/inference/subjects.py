@@ -63,7 +63,11 @@ def _members(owners: Ints, count: int, key: Floats) -> tuple[Ints, Ints, Ints]:
     """Items sorted by owner and key, where each owner's run starts, and its length."""
     owned = np.flatnonzero(owners >= 0)
     lengths = np.bincount(owners[owned], minlength=count)
-    return owned[np.lexsort((key[owned], owners[owned]))], np.cumsum(lengths) - lengths, lengths
+    return (
+        owned[np.argsort((owners + 0.5 * (key - key.min()) / (np.ptp(key) or 1.0))[owned])],
+        np.cumsum(lengths) - lengths,
+        lengths,
+    )
 
 
 def _padded(items: Ints, starts: Ints, lengths: Ints) -> Ints:
@@ -78,7 +82,7 @@ def _gathered(matrix: sparse.csr_array, rows: Ints, columns: Ints) -> Floats:
 
 
 def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> Iterator[_Batch]:
-    design, own = problem.design.tocsr(), np.zeros(problem.size)
+    design, own = problem.design.sparse, np.zeros(problem.size)
     for block, span, grouping in zip(problem.blocks, problem.nodes, groupings, strict=True):
         own[span] = grouping is not None and block.constraints is None
     if not own.any():
@@ -97,7 +101,7 @@ def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) ->
         (np.arange(1.0, len(problem.rows) + 1), (problem.rows, problem.columns)), shape=(problem.size,) * 2
     )
     affordable = 2 ** int(np.log2(4e6 / max(m[order].sum(), 1) + 1))
-    rng, seeds, first = np.random.default_rng(0), cycle(range(64)), 0
+    rng, seeds, first = np.random.default_rng(0), cycle(range(32)), 0
     while first < len(order):
         least = _DRAWS[min(k[order[first]], len(_DRAWS)) - 1]
         draws = int(np.clip(affordable, least, min(8 * least, 2048)))
@@ -108,7 +112,7 @@ def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) ->
         first += len(taken)
         rows, nodes = _padded(row_items, row_starts[taken], m[taken]), _padded(node_items, node_starts[taken], k[taken])
         lower = _gathered(places, nodes, nodes).astype(np.intp)
-        shape, parts = (draws, nodes.shape[1], rows.shape[1]), []
+        shape, parts = (draws, nodes.shape[1], -(-rows.shape[1] // 16) * 16), []
         for start in range(0, len(taken), size):
             likelihood = problem.likelihood.take(np.maximum(rows[start : start + size], 0).ravel())
             parts.append((slice(start, start + size), likelihood, subject_draws(*shape, next(seeds))))

@@ -31,6 +31,8 @@ class Structure:
         The diagonal's positions in it.
     flops : float
         Of one factorisation.
+    undivided_flops : float
+        The same, or 0 if two threads can share them.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class Structure:
         widths, heights, areas = np.diff(self._layout.starts, axis=0).T
         most = int((heights - widths).max(initial=0)), int(areas.max(initial=0))
         self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most, branches(self._layout))
+        self.undivided_flops = 0.0 if self._analysis.branches.work else self.flops
         self._factorise = Cholmod(self._analysis) if solver == "cholmod" and size else factorise
 
     def positions(self, rows: Ints, columns: Ints) -> Ints:
