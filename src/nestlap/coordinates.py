@@ -127,12 +127,13 @@ class Power:
 
 @dataclass(frozen=True)
 class FoldedScale:
-    """For an sd: logarithmic near `unit`, and folded at z = 0, where it all but vanishes."""
+    """For an sd: logarithmic near `unit`, and folded at z = 0, where it is the share `least` of that."""
 
     unit: float
+    least: float = 1e-5
 
     def value(self, z: Any) -> Any:
-        return 0.05 * self.unit * np.hypot(np.sinh(z), 2e-4)
+        return 0.05 * self.unit * np.hypot(np.sinh(z), 20 * self.least)
 
     def locate(self, value: float) -> float:
         return float(np.arcsinh(value / (0.05 * self.unit)))

@@ -147,7 +147,7 @@ def _solve(model: Model, mode: str, control: Control, workers: Workers) -> tuple
     parameters, search = model.parameters, MaximumLikelihood if mode == "ml" else partial(Bayes, mode=mode)
     for refinement in range(_MOST_REFINEMENTS + 1):
         assembly = assemble(model, control.solver, mode == "ml")
-        workers.expect(assembly.problem.structure.undivided_flops)
+        workers.expect(assembly.problem.structure.undivided_flops, assembly.problem.structure.entries)
         found = search(assembly.problem, parameters, workers)
         values, site_of_row = found.best.prior.values, assembly.site_of_row
         information = (found.best.sites.curvature / np.bincount(site_of_row))[site_of_row]

@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 _QUIET_SECONDS = 2.0
 _WORTH_A_THREAD = 1e6  # arithmetic in one task, below which Python's lock leaves nothing to gain
 _WORTH_THREADED_BLAS = 1e9
+_MOST_ENTRIES_EACH = 2**25  # in a factor that each thread may have one of
 _RUN = 2**15  # rows, whose arrays then stay in cache
 
 
@@ -80,7 +81,7 @@ class Workers:
         self._pool: ThreadPoolExecutor | None = None
         self._token: Token[Workers | None] | None = None
         self._steps, self._lock, self._blas_threads = 0, threading.Lock(), 1
-        self._closed = False
+        self._closed = self._one_factor = False
 
     def __enter__(self) -> "Workers":
         if outer := _CURRENT.get():
@@ -100,8 +101,9 @@ class Workers:
         if self._bar is not None:
             self._bar.close()
 
-    def expect(self, flops: float) -> None:
-        """Give the threads to BLAS between batches, if a factorisation has enough work that cannot be shared out."""
+    def expect(self, flops: float, entries: int) -> None:
+        """Plan for factors of so many entries, with so many flops that only BLAS can share out."""
+        self._one_factor = entries > _MOST_ENTRIES_EACH
         if flops > _WORTH_THREADED_BLAS:
             self._blas_threads = self.threads
             _LIMIT.lend(self.threads)
@@ -116,6 +118,10 @@ class Workers:
                 from tqdm.auto import tqdm  # quick work does not pay for the import
 
                 self._bar = tqdm(desc=self._label, initial=self._steps, unit=" steps", leave=False)
+
+    def map_factorising(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
+        """`map` for tasks that each make a factor. Very large ones take turns, and share the threads within."""
+        return self.map(task, items, 0.0 if self._one_factor else work)
 
     def map(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
         """The task's result for each item, in order, where one task takes about `work` operations."""

@@ -151,7 +151,7 @@ class Bayes:
         return _Choice(method, carried, carried.start, _reason(laplaces, used))
 
     def _explorer(self, method: Method, objective: Objective) -> Explorer:
-        spread = partial(self.workers.map, work=self.problem.work + method.extra_work)
+        spread = partial(self.workers.map_factorising, work=self.problem.work + method.extra_work)
         return Explorer(objective, method.noise, self.problem.work, spread)
 
     def _integrated(self, choice: _Choice, tolerance: float) -> Posterior:

@@ -154,6 +154,7 @@ def laplace(
     log_evidence = height + likelihood.constant(prior.family_values).sum() + 0.5 * (prior.log_det - covariance.log_det)
     gradient = np.concatenate([prior.score(covariances, centre, shift), family_score])
     sites = Sites.through(here.eta, here.slope, curvature)
+    joint.factor.forget_inverse()
     return Approximation(prior, float(log_evidence), gradient, centre, centre + shift, sites, joint, skew)
 
 

@@ -59,7 +59,10 @@ class MaximumLikelihood:
         information = np.zeros((0, 0))
         if self.hyper.stop:
             information = self.chart.information(point.z[self.hyper], average_information(point.state))
-            information += np.diag(_FLAT + 0.5 * np.abs(point.gradient[self.hyper]))
+            # The average information vanishes at an sd's fold, where the likelihood is a parabola in z.
+            z, gradient = point.z[self.hyper], point.gradient[self.hyper]
+            folded = -gradient * z / (z * z + 1e-12) * (self.chart.sides != 0)
+            information += np.diag(_FLAT + np.maximum(0.5 * np.abs(gradient), folded))
         return linalg.block_diag(information, point.state.covariance.columns(self.tilted)[self.tilted])
 
     def _differences(self, axes: Floats) -> tuple[Floats, Floats]:
@@ -71,7 +74,7 @@ class MaximumLikelihood:
             return here.gradient - there.gradient, there.state.centre - here.state.centre
 
         falls, moves = np.empty(axes.shape), np.empty((self.problem.size, axes.shape[1]))
-        for i, (fall, move) in enumerate(self.workers.map(along, axes.T, self.problem.work)):
+        for i, (fall, move) in enumerate(self.workers.map_factorising(along, axes.T, self.problem.work)):
             falls[:, i], moves[:, i] = fall / _DIFFERENCE, move / _DIFFERENCE
         return falls, moves
 

@@ -17,6 +17,7 @@ from nestlap.linalg.substitution import quadratic_forms, substitute
 from nestlap.linalg.supernodal import cholesky, invert
 from nestlap.workers import spread
 
+_LARGE = 2**22  # entries
 _WORTH_BRANCHING = 4e6  # operations in each branch of a factorisation
 
 
@@ -133,6 +134,11 @@ class Factor:
             analysis.downwards(run, analysis.branches.work)
             self._inverse = panels
         return self._inverse
+
+    def forget_inverse(self) -> None:
+        """Free a large selected inverse, which is computed again if it is needed."""
+        if len(self._panels) > _LARGE:
+            self._inverse = None
 
     def row_variances(self) -> Floats:
         """diag(A H⁻¹ Aᵀ) for the design that the pattern was analysed with."""

@@ -76,7 +76,7 @@ class LatentSolution(Solution):
                 return task(point)
 
             listed = range(len(self.weights)) if points is None else points.tolist()
-            return np.array(workers.map(counted, listed, self.assembly.problem.work + work))
+            return np.array(workers.map_factorising(counted, listed, self.assembly.problem.work + work))
 
     def reported(self, values: Floats) -> dict[str, Floats]:
         """Every hyperparameter under its name and on the user's scale, from values of shape (..., D)."""
