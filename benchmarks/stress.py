@@ -19,8 +19,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
-from scipy import stats
-from scipy.special import expit
+from scipy import special, stats
 
 import nestlap as nl
 
@@ -31,16 +30,18 @@ SPATIAL = ["icar(region, W)", "bym2(region, W)", "car(region, W)", "gp(east, nor
 SPATIAL += ["gp(east, north, nu=0.5, approx='nngp')"]
 RESPONSES = {
     "gaussian": lambda rng, eta, n: rng.normal(eta) * 10.0 ** rng.integers(-4, 7),
-    "binomial": lambda rng, eta, n: rng.binomial(n, expit(eta)),
+    "binomial": lambda rng, eta, n: rng.binomial(n, special.expit(eta)),
     "poisson": lambda rng, eta, n: rng.poisson(np.exp(eta.clip(max=18))),
     "negbin": lambda rng, eta, n: rng.poisson(
         np.exp(eta.clip(max=18)) * rng.gamma(*rng.choice([(2, 0.5), (1e6, 1e-6)]), len(n))
     ),
     "gamma": lambda rng, eta, n: rng.gamma(3, np.exp(eta)),
-    "beta": lambda rng, eta, n: rng.beta(10 * expit(eta) + 0.1, 10 * expit(-eta) + 0.1).clip(1e-6, 1 - 1e-6),
+    "beta": lambda rng, eta, n: rng.beta(10 * special.expit(eta) + 0.1, 10 * special.expit(-eta) + 0.1).clip(
+        1e-6, 1 - 1e-6
+    ),
     "lognormal": lambda rng, eta, n: rng.lognormal(eta, 0.5),
     "student_t": lambda rng, eta, n: eta + rng.standard_t(4, len(n)),
-    "betabinomial": lambda rng, eta, n: rng.binomial(n, expit(eta + rng.normal(0, 0.7, len(n)))),
+    "betabinomial": lambda rng, eta, n: rng.binomial(n, special.expit(eta + rng.normal(0, 0.7, len(n)))),
     "tweedie": lambda rng, eta, n: rng.gamma(2 * rng.poisson(np.exp(0.5 * eta)), np.exp(0.5 * eta) / 2),
 }
 R_FAMILIES = {"gaussian": "gaussian", "binomial": "binomial", "poisson": "poisson", "negbin": "nbinom2"}

@@ -75,6 +75,8 @@ class LatentSolution(Solution):
                 workers.tick()
                 return task(point)
 
+            structure = self.assembly.problem.structure
+            workers.expect(structure.undivided_flops, structure.entries)
             listed = range(len(self.weights)) if points is None else points.tolist()
             return np.array(workers.map_factorising(counted, listed, self.assembly.problem.work + work))
 
