@@ -261,3 +261,10 @@ def test_any_other_code_makes_a_recipe_not_plain(rows, change):
     recipe = Model("k ~ sqrt(x) + I(x**2 / 3)", rows, "poisson").recipe
     assert recipe.is_plain()
     assert not replace(recipe, **change).is_plain()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_bar_far_from_its_origin_still_starts_a_panel_walk(seed):
+    rng = np.random.default_rng(seed)
+    data = {"y": rng.normal(size=30), "x": rng.normal(2000, 0.003, 30), "g": np.arange(30) % 5, "t": np.arange(30) // 5}
+    assert len(Model("y ~ (1 + x | g) + rw1(t, group_var=g)", data).specs) == 2

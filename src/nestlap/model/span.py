@@ -57,12 +57,15 @@ class Span:
 
     def unexplained(self, values: Floats) -> float:
         """The root mean square of what least squares leaves."""
-        residuals = values - self.matrix @ np.asarray(np.linalg.solve(self.root, self.coordinates(values)))
-        return float(np.sqrt(self._shares @ residuals**2))
+        return float(np.sqrt(self._shares @ self._residuals(values) ** 2))
+
+    def _residuals(self, values: Floats) -> Floats:
+        return values - self.matrix @ np.asarray(np.linalg.solve(self.root, self.coordinates(values)))
 
     def contains(self, values: Floats) -> bool:
         """Whether the columns span this one."""
-        return bool(self.unexplained(values) <= _negligible(self._shares @ values**2, self._shares @ values, 1e-6))
+        left = self.unexplained(self._residuals(values))  # a second pass removes the first one's rounding
+        return bool(left <= _negligible(self._shares @ values**2, self._shares @ values, 1e-6))
 
 
 def triangle(matrix: Floats) -> Floats:
