@@ -86,6 +86,28 @@ def test_equals_dense_algebra(shape, solver):
         structure.factor(panels)
 
 
+@pytest.mark.parametrize(("ridge", "served"), [(8.0, True), (0.1, False)])
+def test_a_wide_root_equals_dense_algebra(ridge, served, monkeypatch):
+    monkeypatch.setattr("nestlap.linalg.structure._WIDE_ROOT", 100)
+    rng = np.random.default_rng(1)
+    design, weights = random_rows(rng, 24_000 if served else 3000, 0, [800, 300]), rng.uniform(0.5, 1, 24_000)
+    design = Design([np.ones((design.shape[0], 1)), design.sparse])
+    A, nodes, weights = design.tocsr(), np.arange(1101), weights[: design.shape[0]]
+    H = (A.T @ sparse.diags_array(weights) @ A).toarray() + ridge * np.eye(1101)
+    inverse, structure = np.linalg.inv(H), Structure(1101, (nodes, nodes), design)
+    panels = structure.gram(weights)
+    panels[structure.diagonal] += ridge
+    factor = structure.factor(panels)
+    assert (factor._series is not None) == served
+    assert factor.log_det == pytest.approx(np.linalg.slogdet(H)[1], abs=structure.error)
+    for right in (rng.normal(size=1101), rng.normal(size=(1101, 3))):
+        np.testing.assert_allclose(factor.solve(right), inverse @ right, atol=1e-7)
+    root = factor.colour(np.eye(1101))
+    np.testing.assert_allclose(root @ root.T, inverse, atol=1e-7)
+    np.testing.assert_allclose(factor.inverse[structure.diagonal], inverse.diagonal(), rtol=1e-3)
+    np.testing.assert_allclose(factor.row_variances()[:500], (A[:500] @ inverse * A[:500]).sum(axis=1), rtol=1e-3)
+
+
 def test_a_chain_has_little_fill():
     nodes = np.arange(10_000)
     assert Structure(10_000, (nodes[1:], nodes[:-1])).flops < 5 * 10_000

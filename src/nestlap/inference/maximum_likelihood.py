@@ -37,7 +37,8 @@ class MaximumLikelihood:
         integrated = problem.size > problem.maximised.size
         self.tilted = problem.maximised[: None if integrated and not problem.likelihood.quadratic else 0]
         first = self._objective(np.append(self.chart.start, np.zeros(len(self.tilted))), None)
-        self._climb = partial(maximise, self._objective, tolerance=_AT_THE_OPTIMUM, noise=1e-7, bounded=self.hyper)
+        noise = 1e-7 + problem.structure.error
+        self._climb = partial(maximise, self._objective, tolerance=_AT_THE_OPTIMUM, noise=noise, bounded=self.hyper)
         ascent = highest(self.chart, self._objective, partial(self._climb, curvature=self._information), first)
         self.optimum, self.curvature, self.converged = ascent
 

@@ -13,6 +13,7 @@ from nestlap.linalg import blas
 from nestlap.linalg.design import Design
 from nestlap.linalg.gram import Gram
 from nestlap.linalg.layout import Branches, Layout
+from nestlap.linalg.series import Series
 from nestlap.linalg.substitution import quadratic_forms, substitute
 from nestlap.linalg.supernodal import cholesky, invert
 from nestlap.workers import spread
@@ -36,10 +37,16 @@ class Analysis(NamedTuple):
     most_below: int
     most_panel: int
     branches: Branches
+    wide_root: bool  # whether the last supernode is so wide that a series is tried on it
 
     def workspace(self) -> tuple[Floats, Ints, Ints]:
         """What the panel loops need for one run."""
         return np.empty(self.most_below**2), np.empty(self.most_below, dtype=np.uint64), blas.scratch()
+
+    def root(self, panels: Floats) -> Floats:
+        """The last supernode's panel, as a matrix."""
+        (column, _, entry), (size, _, _) = self.layout.starts[-2:]
+        return panels[entry:].reshape(size - column, -1).T
 
     def upwards(
         self, run: Callable[[Floats, int, int], object], array: Floats, starts: Ints, unit: int, work: float
@@ -65,9 +72,9 @@ class Analysis(NamedTuple):
         array[shared] += from_second
         run(array, trunk, count)
 
-    def downwards(self, run: Callable[[int, int], object], work: float) -> None:
-        """Run over the supernodes from the root."""
-        (middle, trunk, _), count = self.branches, len(self.layout.starts) - 1
+    def downwards(self, run: Callable[[int, int], object], count: int, work: float) -> None:
+        """Run over so many supernodes, from the last."""
+        middle, trunk, _ = self.branches
         if work < _WORTH_BRANCHING:
             run(0, count)
             return
@@ -75,23 +82,31 @@ class Analysis(NamedTuple):
         spread(lambda ends: run(*ends), ((0, middle), (middle, trunk)), work)
 
 
-def factorise(analysis: Analysis, panels: Floats) -> None:
-    """Overwrite a matrix with its factor."""
+def factorise(analysis: Analysis, panels: Floats) -> Series | None:
+    """Overwrite a matrix with its factor. A wide last panel that a series can serve is left to that."""
 
     def run(own: Floats, first: int, stop: int) -> None:
         if not cholesky(*analysis.layout, own, *analysis.workspace(), False, first, stop):
             raise NotPositiveDefinite
 
-    analysis.upwards(run, panels, analysis.layout.starts[:, 2], 1, analysis.branches.work)
+    starts = analysis.layout.starts[:, 2]
+    analysis.upwards(run, panels, starts[: len(starts) - analysis.wide_root], 1, analysis.branches.work)
+    if analysis.wide_root:
+        if (series := Series(analysis.root(panels))).accurate:
+            return series
+        run(panels, len(starts) - 2, len(starts) - 1)
+    return None
 
 
 class Factor:
-    """H = P L Lᵀ Pᵀ. Nodes come and go in the caller's order."""
+    """H = P L Lᵀ Pᵀ, where a series may stand for L's last panel. Nodes come and go in the caller's order."""
 
-    def __init__(self, analysis: Analysis, panels: Floats) -> None:
-        self._analysis, self._panels = analysis, panels
+    def __init__(self, analysis: Analysis, panels: Floats, series: Series | None = None) -> None:
+        self._analysis, self._panels, self._series = analysis, panels, series
         self._inverse: Floats | None = None
-        self.log_det = 2 * float(np.log(panels[analysis.diagonal]).sum())
+        self._starts = analysis.layout.starts[: len(analysis.layout.starts) - (series is not None)]
+        factorised = analysis.diagonal[analysis.order[: self._starts[-1, 0]]] if series else analysis.diagonal
+        self.log_det = 2 * float(np.log(panels[factorised]).sum()) + (series.log_det if series else 0.0)
         if not np.isfinite(self.log_det):
             raise NotPositiveDefinite
 
@@ -103,22 +118,26 @@ class Factor:
         """The work in one branch of a substitution."""
         return min(self._analysis.branches.work, (8.0 + count) * len(self._panels))
 
-    def _backwards(self, x: Floats) -> Floats:
+    def _backwards(self, x: Floats, by_series: Callable[[Series, Floats], Floats]) -> Floats:
         count = prod(x.shape[1:])
-        self._analysis.downwards(partial(self._substitute, False, count, x.reshape(-1)), self._solving(count))
+        if self._series:
+            root = x.reshape(len(x), count)[self._starts[-1, 0] :]
+            root[:] = by_series(self._series, root)
+        backward = partial(self._substitute, False, count, x.reshape(-1))
+        self._analysis.downwards(backward, len(self._starts) - 1, self._solving(count))
         return x.take(self._analysis.ranks, axis=0)
 
     def solve(self, right: Floats) -> Floats:
         """H⁻¹ times a vector or a matrix."""
         analysis, count = self._analysis, prod(right.shape[1:])
         x = np.ascontiguousarray(right.take(analysis.order, axis=0), dtype=float)
-        forward, columns = partial(self._substitute, True, count), analysis.layout.starts[:, 0]
+        forward, columns = partial(self._substitute, True, count), self._starts[:, 0]
         analysis.upwards(forward, x.reshape(-1), columns, count, self._solving(count))
-        return self._backwards(x)
+        return self._backwards(x, Series.solve)
 
     def colour(self, noise: Floats) -> Floats:
         """P L⁻ᵀ z, which turns standard normal columns into draws with the covariance H⁻¹."""
-        return self._backwards(np.array(noise, order="C"))
+        return self._backwards(np.array(noise, order="C"), Series.colour)
 
     @property
     def inverse(self) -> Floats:
@@ -131,7 +150,9 @@ class Factor:
                     *analysis.layout, panels, *analysis.workspace(), True, np.empty(analysis.most_panel), first, stop
                 )
 
-            analysis.downwards(run, analysis.branches.work)
+            if self._series:
+                self._series.invert(analysis.root(panels))
+            analysis.downwards(run, len(self._starts) - 1, analysis.branches.work)
             self._inverse = panels
         return self._inverse
 

@@ -10,6 +10,9 @@ from nestlap.linalg.factor import Analysis, Factor, factorise
 from nestlap.linalg.gram import Gram
 from nestlap.linalg.layout import analyse, branches, positions
 from nestlap.linalg.ordering import graph, ranks_of
+from nestlap.linalg.series import ERROR
+
+_WIDE_ROOT = 3000  # columns, past which a dense factor takes seconds
 
 
 class Structure:
@@ -31,6 +34,8 @@ class Structure:
         The diagonal's positions in it.
     flops : float
         Of one factorisation.
+    error : float
+        The most that a log-determinant may be off, beyond rounding.
     undivided_flops : float
         The same, or 0 if two threads can share them.
     """
@@ -48,7 +53,10 @@ class Structure:
         gram = Gram(design, self._layout, self._ranks, self.positions(design.border[:, None], design.border))
         widths, heights, areas = np.diff(self._layout.starts, axis=0).T
         most = int((heights - widths).max(initial=0)), int(areas.max(initial=0))
-        self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most, branches(self._layout))
+        split = branches(self._layout)
+        wide_root = bool(solver == "builtin" and not split.work and len(widths) > 1 and widths[-1] >= _WIDE_ROOT)
+        self.error = ERROR if wide_root else 0.0
+        self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most, split, wide_root)
         self.undivided_flops = 0.0 if self._analysis.branches.work else self.flops
         self._factorise = Cholmod(self._analysis) if solver == "cholmod" and size else factorise
 
@@ -69,5 +77,4 @@ class Structure:
 
     def factor(self, panels: Floats) -> Factor:
         """Factorise a matrix, overwriting it. Raises `NotPositiveDefinite`."""
-        self._factorise(self._analysis, panels)
-        return Factor(self._analysis, panels)
+        return Factor(self._analysis, panels, self._factorise(self._analysis, panels))
