@@ -19,7 +19,7 @@ _Result = TypeVar("_Result")
 _QUIET_SECONDS = 2.0
 _WORTH_A_THREAD = 1e6  # arithmetic in one task, below which Python's lock leaves nothing to gain
 _WORTH_THREADED_BLAS = 1e9
-_MOST_ENTRIES_EACH = 2**25  # in a factor that each thread may have one of
+_MOST_ENTRIES_EACH = 2**22  # in a factor that each thread may have one of
 _RUN = 2**15  # rows, whose arrays then stay in cache
 
 
