@@ -16,7 +16,7 @@ from nestlap.linalg.layout import Branches, Layout
 from nestlap.linalg.series import Series
 from nestlap.linalg.substitution import quadratic_forms, substitute
 from nestlap.linalg.supernodal import cholesky, invert
-from nestlap.workers import spread
+from nestlap.workers import halves, spread
 
 _LARGE = 2**22  # entries
 _WORTH_BRANCHING = 4e6  # operations in each branch of a factorisation
@@ -170,17 +170,14 @@ class Factor:
         analysis, thin, size = self._analysis, design.sparse, len(self._analysis.order)
         ranked = sparse.csr_array((thin.data.copy(), analysis.ranks[thin.indices], thin.indptr), shape=thin.shape)
         ranked.sort_indices()
-        rows = ranked.indptr.astype(np.int64), ranked.indices.astype(np.int32), ranked.data
-        forms = np.empty(design.shape[0])
-        quadratic_forms(
-            *analysis.layout,
-            self._panels,
-            self.inverse,
-            *rows,
-            np.empty((3, size), dtype=np.int64),
-            np.empty((3, size)),
-            forms,
-        )
+        pointers, entries = ranked.indptr.astype(np.int64), (ranked.indices.astype(np.int32), ranked.data)
+        forms, known = np.empty(design.shape[0]), (*analysis.layout, self._panels, self.inverse)
+
+        def of_rows(first: int, stop: int) -> None:
+            workspace = np.empty((3, size), dtype=np.int64), np.empty((3, size))
+            quadratic_forms(*known, pointers[first : stop + 1], *entries, *workspace, forms[first:stop])
+
+        halves(of_rows, len(forms), 200.0 * len(ranked.data))
         if design.border.size:  # the dense columns' part, from their columns of the inverse
             units = np.zeros((size, len(design.border)))
             units[design.border, np.arange(len(design.border))] = 1.0
