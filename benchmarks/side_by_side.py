@@ -8,7 +8,7 @@
 Each program runs in its own process, timed from the data frame to the estimates, and for nestlap to `summary()`.
 Quick fits give the median of several runs, for nestlap after a first that loads its compiled code.
 Results accumulate in build/benchmarks, where the table is written too.
-The chart goes to docs/figures/speed.svg, unless the scale, the seed or the threads are changed.
+The chart goes to docs/img/speed.svg, unless the scale, the seed or the threads are changed.
 """
 
 import json
@@ -228,7 +228,7 @@ def main():
     table = store.with_suffix(".md")
     table.write_text("\n".join([*times(results), *answers, *predictions(results)]) + "\n")
     standard = all(getattr(args, option) == parser.get_default(option) for option in ("scale", "seed", "threads"))
-    figure = args.figure or (BUILD.parents[1] / "docs/figures/speed.svg" if standard else store.with_suffix(".svg"))
+    figure = args.figure or (BUILD.parents[1] / "docs/img/speed.svg" if standard else store.with_suffix(".svg"))
     chart(results, figure)
     print(table.read_text(), f"Written: {table}, {figure}", sep="\n")
     sys.exit(0 if sound else 1)
