@@ -99,11 +99,12 @@ def test_a_wide_root_equals_dense_algebra(ridge, served, monkeypatch):
     panels[structure.diagonal] += ridge
     factor = structure.factor(panels)
     assert (factor._series is not None) == served
+    atol = 1e-7 if served else 1e-9  # a series stops at a relative error of 1e-6
     assert factor.log_det == pytest.approx(np.linalg.slogdet(H)[1], abs=structure.error)
     for right in (rng.normal(size=1101), rng.normal(size=(1101, 3))):
-        np.testing.assert_allclose(factor.solve(right), inverse @ right, atol=1e-7)
+        np.testing.assert_allclose(factor.solve(right), inverse @ right, atol=atol)
     root = factor.colour(np.eye(1101))
-    np.testing.assert_allclose(root @ root.T, inverse, atol=1e-7)
+    np.testing.assert_allclose(root @ root.T, inverse, atol=atol)
     np.testing.assert_allclose(factor.inverse[structure.diagonal], inverse.diagonal(), rtol=1e-3)
     np.testing.assert_allclose(factor.row_variances()[:500], (A[:500] @ inverse * A[:500]).sum(axis=1), rtol=1e-3)
 

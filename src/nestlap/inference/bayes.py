@@ -140,7 +140,8 @@ class Bayes:
             return _Choice(finest, objective, _light(best), _reason(laplaces, finest.description))
         mode, curvature, _ = maximise(objective, _light(best), self.curvature, 0.5, 3 * finest.noise)
         fine, self.curvature = star(self._explorer(finest, objective), mode, curvature, np.sqrt(3))
-        rough = self.workers.map(lambda point: self._objective(PROPAGATION)(point.z, point), fine, self.problem.work)
+        by_propagation = self._objective(PROPAGATION)
+        rough = self.workers.map_factorising(lambda point: by_propagation(point.z, point), fine, self.problem.work)
         return self._carrying(PROPAGATION, finest, rough, fine, laplaces)
 
     def _carrying(

@@ -86,9 +86,7 @@ def _mode(
         x, curvature, covariance = _least_squares(prior, problem.offset)
         here = _iterate(prior, x, tilt)
         return here, curvature, covariance, covariance.solve(here.gradient)  # refines a badly conditioned solve
-    if start is not None:
-        return _newton(prior, _iterate(prior, start, tilt), tilt, stale, tolerance)
-    here, stale = _cold_start(prior, tilt)
+    here, stale = _cold_start(prior, tilt) if start is None else (_iterate(prior, start, tilt), stale)
     return _newton(prior, here, tilt, stale, tolerance)
 
 
@@ -96,9 +94,10 @@ def _cold_start(prior: Prior, tilt: Floats) -> tuple[_Iterate, Covariance | None
     """A step of least squares or, where an outlier or a wild offset has thrown that, the best of a few levels."""
     problem, working = prior.problem, prior.problem.likelihood.start()
     start, curvature, covariance = _least_squares(prior, working)
-    here, levels, gaps = _iterate(prior, start, tilt), [np.zeros(problem.size)], working - problem.offset
+    here, levels = _iterate(prior, start, tilt), [np.zeros(problem.size)]
     if np.ptp(problem.offset) > 50:
         unit = covariance.solve(problem.design.transpose_times(curvature))  # raises every row by about 1
+        gaps = working - problem.offset
         levels += [gaps.min() * unit, gaps.max() * unit]
     level = max((_iterate(prior, x, tilt) for x in levels), key=lambda each: each.height)
     return (here, covariance) if here.height > level.height else (level, None)

@@ -96,7 +96,7 @@ class Problem:
 
     def derivatives(self, eta: Floats, values: Floats, order: int) -> Sequence[Floats]:
         """The likelihood's, a run of rows at a time."""
-        if len(self._runs) == 1:
+        if not self._runs:
             return self.likelihood.derivatives(eta, values, order)
         found = [np.empty(len(eta)) for _ in range(order + 1)]
 
@@ -110,7 +110,9 @@ class Problem:
 
     @cached_property
     def _runs(self) -> list[tuple[slice, Likelihood]]:
-        return [(rows, self.likelihood.take(rows)) for rows in runs(len(self.offset))]
+        """The likelihood in pieces, or none if one would hold it all."""
+        pieces = runs(len(self.offset))
+        return [(rows, self.likelihood.take(rows)) for rows in pieces] if len(pieces) > 1 else []
 
     def gram(self, curvature: Floats) -> Floats:
         """AᵀWA in the factor's layout. A quadratic likelihood's is assembled once and rescaled."""

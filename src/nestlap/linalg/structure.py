@@ -34,10 +34,10 @@ class Structure:
         The diagonal's positions in it.
     flops : float
         Of one factorisation.
-    error : float
-        The most that a log-determinant may be off, beyond rounding.
     undivided_flops : float
         The same, or 0 if two threads can share them.
+    error : float
+        The most that a log-determinant may be off, beyond rounding.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Structure:
         wide_root = bool(solver == "builtin" and not split.work and len(widths) > 1 and widths[-1] >= _WIDE_ROOT)
         self.error = ERROR if wide_root else 0.0
         self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most, split, wide_root)
-        self.undivided_flops = 0.0 if self._analysis.branches.work else self.flops
+        self.undivided_flops = 0.0 if split.work else self.flops
         self._factorise = Cholmod(self._analysis) if solver == "cholmod" and size else factorise
 
     def positions(self, rows: Ints, columns: Ints) -> Ints:

@@ -107,7 +107,7 @@ class Recipe:
     @property
     def response_columns(self) -> list[str]:
         """The columns that the response is computed from."""
-        return list(columns_of(self.bound(codes=[self.response])))
+        return columns_of(self.bound(codes=[self.response]))
 
     def bound(self, formulas: Iterable[str] = (), codes: Iterable[str] = ()) -> list[Expression]:
         """The expressions in some one-sided formulas and pieces of code, not yet evaluated."""

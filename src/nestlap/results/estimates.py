@@ -62,10 +62,9 @@ def effect_predictor(solution: LatentSolution, term: int) -> tuple[pd.Index, Com
     return labels, Combination(solution, np.zeros(len(labels)), [], {term: at_nodes(design)})
 
 
-def effect_labels(solution: LatentSolution, term: int) -> pd.Index:
-    """One term's labels. Bars that share a name are told apart by their coefficients."""
+def distinguished(solution: LatentSolution, term: int, labels: pd.Index) -> pd.Index:
+    """One term's labels, with its coefficient added where bars share a name."""
     own = solution.model.terms[term]
-    labels = own.effects().labels
     if isinstance(own, GroupEffects) and own.width == 1 and len(listed_terms(solution)[own.name]) > 1:
         return pd.MultiIndex.from_frame(labels.to_frame().assign(coefficient=own.columns[0]))
     return labels
@@ -76,10 +75,11 @@ def effect_table(solution: LatentSolution, name: str, level: float) -> pd.DataFr
     listed = listed_terms(solution)
     if not isinstance(name, str) or name not in listed:
         raise unknown("effect", name, listed)
-    return pd.concat(
-        table(mean_columns(effect_predictor(solution, term)[1].marginals(), level), effect_labels(solution, term))
-        for term in listed[name]
-    )
+    tables = []
+    for term in listed[name]:
+        labels, predictor = effect_predictor(solution, term)
+        tables.append(table(mean_columns(predictor.marginals(), level), distinguished(solution, term, labels)))
+    return pd.concat(tables)
 
 
 def modes(solution: LatentSolution) -> Floats:

@@ -13,7 +13,7 @@ from nestlap.control import require_whole
 from nestlap.inference.posterior import Posterior
 from nestlap.inference.surrogate import squared_distances
 from nestlap.linalg import Design
-from nestlap.results.estimates import effect_labels, listed_terms
+from nestlap.results.estimates import distinguished, listed_terms
 from nestlap.results.latent_solution import Combination, LatentSolution, at_nodes
 from nestlap.results.tables import scores_in_sample
 
@@ -76,7 +76,7 @@ def joint_draws(solution: LatentSolution, count: int, rng: np.random.Generator, 
         draws = stack.draws(points, rng)
     named, first = {}, stack.ends[0]
     for name, terms in listed.items():
-        labels = [text for i in terms for text in _spelled(effect_labels(solution, i))]
+        labels = [text for i in terms for text in _spelled(distinguished(solution, i, effects[i].labels))]
         named[name] = labels, draws[:, first : first + len(labels)]
         first += len(labels)
     scalars = dict(zip(model.fixed.names, draws.T, strict=False)) | solution.reported(posterior.sample_values[chosen])
