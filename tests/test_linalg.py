@@ -40,7 +40,7 @@ def threads(request, monkeypatch):
     """Small matrices, treated also as large ones are."""
     if request.param == "in halves":
         monkeypatch.setattr("nestlap.workers._WORTH_A_THREAD", -np.inf)
-        monkeypatch.setattr("nestlap.linalg.factor._WORTH_BRANCHING", 1)
+        monkeypatch.setattr("nestlap.linalg.dense.NARROWEST", 12)
     with Workers(2):
         yield
 
@@ -86,9 +86,11 @@ def test_equals_dense_algebra(shape, solver):
         structure.factor(panels)
 
 
+@pytest.mark.usefixtures("threads")
 @pytest.mark.parametrize(("ridge", "served"), [(8.0, True), (0.1, False)])
 def test_a_wide_root_equals_dense_algebra(ridge, served, monkeypatch):
-    monkeypatch.setattr("nestlap.linalg.structure._WIDE_ROOT", 100)
+    monkeypatch.setattr("nestlap.linalg.schur._WIDE", 100)
+    monkeypatch.setattr("nestlap.linalg.schur._SCATTER", 0)
     rng = np.random.default_rng(1)
     design, weights = random_rows(rng, 24_000 if served else 3000, 0, [800, 300]), rng.uniform(0.5, 1, 24_000)
     design = Design([np.ones((design.shape[0], 1)), design.sparse])
@@ -98,6 +100,7 @@ def test_a_wide_root_equals_dense_algebra(ridge, served, monkeypatch):
     panels = structure.gram(weights)
     panels[structure.diagonal] += ridge
     factor = structure.factor(panels)
+    assert structure.error
     assert (factor._series is not None) == served
     atol = 1e-7 if served else 1e-9  # a series stops at a relative error of 1e-6
     assert factor.log_det == pytest.approx(np.linalg.slogdet(H)[1], abs=structure.error)

@@ -9,8 +9,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, Token
 from functools import cache
+from operator import call
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 from threadpoolctl import ThreadpoolController
 
 _Item = TypeVar("_Item")
@@ -20,7 +23,7 @@ _QUIET_SECONDS = 2.0
 _WORTH_A_THREAD = 1e6  # arithmetic in one task, below which Python's lock leaves nothing to gain
 _WORTH_THREADED_BLAS = 1e9
 _MOST_ENTRIES_EACH = 2**22  # in a factor that each thread may have one of
-_RUN = 2**15  # rows, whose arrays then stay in cache
+_RUN = 2**16  # rows, whose arrays then stay in cache
 
 
 @cache
@@ -86,6 +89,8 @@ class Workers:
     def __enter__(self) -> "Workers":
         if outer := _CURRENT.get():
             return outer
+        # Once it has freed a block this large, glibc stops handing each array's pages back to the system.
+        np.empty(31 * 2**20, dtype=np.uint8)
         outside = _LIMIT.acquire()
         self.threads, self._began, self._token = self._asked or outside, time.monotonic(), _CURRENT.set(self)
         return self
@@ -126,7 +131,7 @@ class Workers:
     def map(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
         """The task's result for each item, in order, where one task takes about `work` operations."""
         items = list(items)
-        if self.threads == 1 or len(items) < 2 or work < _WORTH_A_THREAD or getattr(_THREAD, "busy", False):
+        if self.threads == 1 or len(items) < 2 or not worth_a_thread(work) or getattr(_THREAD, "busy", False):
             return [task(item) for item in items if self._running()]
         queue, results = deque(enumerate(items)), dict[int, _Result]()
 
@@ -181,14 +186,30 @@ def spread(task: Callable[[_Item], _Result], items: Iterable[_Item], work: float
     return workers.map(task, items, work) if workers else [task(item) for item in items]
 
 
+def worth_a_thread(work: float) -> bool:
+    """Whether a task of so many operations repays the waking of a thread."""
+    return work >= _WORTH_A_THREAD
+
+
+def together(first: Callable[[], Any], second: Callable[[], Any], work: float) -> list[Any]:
+    """The results of two different tasks, of which the smaller takes about `work` operations."""
+    return spread(call, (first, second), work)
+
+
+def private(size: int, dtype: DTypeLike = float) -> NDArray[Any]:
+    """Zeros for one thread to write to. NumPy packs small arrays into shared cache lines, which stalls both threads."""
+    return np.zeros(size + 64, dtype)[32:-32]
+
+
 def runs(rows: int) -> list[slice]:
     """Rows in equal runs that are short enough for the cache, and even in number if there are several."""
     count = 2 * -(-rows // (2 * _RUN)) if rows > _RUN else 1
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
-def halves(task: Callable[[int, int], _Result], rows: int, work: float) -> list[_Result]:
+def halves(task: Callable[[int, int], _Result], rows: int, work: float, middle: int | None = None) -> list[_Result]:
     """``task(first, stop)`` for all the rows at once or, if the work is worth two threads, for each half."""
-    if work < 2 * _WORTH_A_THREAD:
+    if not worth_a_thread(work / 2):
         return [task(0, rows)]
-    return spread(lambda ends: task(*ends), [(0, rows // 2), (rows // 2, rows)], work / 2)
+    middle = rows // 2 if middle is None else middle
+    return together(lambda: task(0, middle), lambda: task(middle, rows), work / 2)

@@ -15,6 +15,8 @@ def shared_predictors(design: Design, offset: Floats) -> tuple[Ints, Ints]:
     """The first row with each distinct predictor, in order, and each row's place among those."""
     generic = np.random.default_rng(0).uniform(1, 2, design.shape[1])
     keys = design @ generic + offset  # a row at a time, which rounds equal rows alike
+    if np.diff(np.sort(keys)).all():  # several times as quick as finding the order
+        return np.arange(len(keys)), np.arange(len(keys))
     _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(first)
     rank = np.empty_like(order)

@@ -105,7 +105,7 @@ class Problem:
                 for whole, part in zip(found, likelihood.derivatives(eta[rows], values, order), strict=True):
                     whole[rows] = part
 
-        halves(fill, len(self._runs), 50.0 * len(eta))
+        halves(fill, len(self._runs), 30.0 * len(eta))
         return found
 
     @cached_property
@@ -115,8 +115,8 @@ class Problem:
         return [(rows, self.likelihood.take(rows)) for rows in pieces] if len(pieces) > 1 else []
 
     def gram(self, curvature: Floats) -> Floats:
-        """AᵀWA in the factor's layout. A quadratic likelihood's is assembled once and rescaled."""
-        if not self.likelihood.quadratic:
+        """AᵀWA in the factor's layout. A quadratic likelihood's is assembled once, if rescaling is quicker."""
+        if not self.likelihood.quadratic or self.structure.gram_work < 4 * self.structure.entries:
             return self.structure.gram(curvature)
         if "_unit_gram" not in self.__dict__:
             self._unit_gram = self.structure.gram(curvature / curvature[0])

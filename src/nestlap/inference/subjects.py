@@ -1,13 +1,13 @@
 """Correct expectation propagation subject by subject, by quasi-Monte Carlo over each subject's own nodes."""
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from nestlap.arrays import Floats, Ints
+from nestlap.compiled import kernel
 from nestlap.inference.correction import Correction
 from nestlap.inference.problem import Problem
 from nestlap.inference.propagation import Propagated
@@ -18,8 +18,8 @@ from nestlap.workers import spread
 # A larger subject keeps EP's answer: so many rows make its posterior nearly Gaussian.
 _MOST_ROWS, _MOST_NODES = 200, 48
 _DRAWS = 64, 128, 256, 256, 512  # for a subject of 1, 2, ... nodes; a small study gets more
-_ELEMENTS = 2**15  # of one part's subjects × rows × draws, which then stays in cache
-_MOST_PARTS = 16  # in a batch
+_ELEMENTS = 2**16  # of one part's subjects × rows × draws, which then stays in cache
+_MOST_PARTS = 8  # in a batch
 
 
 class _Batch(NamedTuple):
@@ -75,21 +75,33 @@ def _padded(items: Ints, starts: Ints, lengths: Ints) -> Ints:
     return np.where(within < lengths[:, None], items.take(starts[:, None] + within, mode="clip"), -1)
 
 
+@kernel
+def _gather(pointers: Ints, indices: Ints, entries: Floats, rows: Ints, columns: Ints, out: Floats) -> None:
+    for s in range(len(rows)):
+        for i in range(rows.shape[1]):
+            if rows[s, i] >= 0:
+                for place in range(pointers[rows[s, i]], pointers[rows[s, i] + 1]):
+                    for j in range(columns.shape[1]):
+                        if columns[s, j] == indices[place]:
+                            out[s, i, j] = entries[place]
+
+
 def _gathered(matrix: sparse.csr_array, rows: Ints, columns: Ints) -> Floats:
     """One dense block of a sparse matrix for each subject, with zeros where an index is −1."""
-    rows, columns = np.broadcast_arrays(rows[:, :, None], columns[:, None])
-    return matrix[rows.flatten(), columns.flatten()].reshape(rows.shape) * ((rows >= 0) & (columns >= 0))
+    blocks = np.zeros((*rows.shape, columns.shape[1]))
+    _gather(matrix.indptr, matrix.indices, matrix.data, rows, columns, blocks)
+    return blocks
 
 
-def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> Iterator[_Batch]:
+def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> list[_Batch]:
     design, own = problem.design.sparse, np.zeros(problem.size)
     for block, span, grouping in zip(problem.blocks, problem.nodes, groupings, strict=True):
         own[span] = grouping is not None and block.constraints is None
     if not own.any():
-        return
+        return []
     found = _partition(sparse.csc_array(design @ sparse.diags_array(own)), [g for g in groupings if g is not None])
     if found is None:
-        return
+        return []
     subjects, owners = found
     count = subjects.max() + 1
     # Rows and subjects are ordered by their predictors, so that labels and row order play no part.
@@ -100,24 +112,31 @@ def _batches(problem: Problem, groupings: Sequence[Ints | None], eta: Floats) ->
     places = sparse.csr_array(
         (np.arange(1.0, len(problem.rows) + 1), (problem.rows, problem.columns)), shape=(problem.size,) * 2
     )
-    affordable = 2 ** int(np.log2(4e6 / max(m[order].sum(), 1) + 1))
-    rng, seeds, first = np.random.default_rng(0), cycle(range(32)), 0
+
+    def batch(taken: Ints, draws: int, size: int, seed: int) -> _Batch:
+        rows, nodes = _padded(row_items, row_starts[taken], m[taken]), _padded(node_items, node_starts[taken], k[taken])
+        lower = _gathered(places, nodes, nodes).astype(np.intp)
+        shape, parts = (draws, nodes.shape[1], -(-rows.shape[1] // 16) * 16), []
+        for part, start in enumerate(range(0, len(taken), size), seed * _MOST_PARTS):
+            likelihood = problem.likelihood.take(np.maximum(rows[start : start + size], 0).ravel())
+            parts.append((slice(start, start + size), likelihood, subject_draws(*shape, part % 32)))
+        signs = np.random.default_rng(seed).choice([-1.0, 1.0], nodes.shape)
+        return _Batch(rows, nodes, _gathered(design, rows, nodes), np.maximum(lower, lower.mT) - 1, signs, parts)
+
+    return spread(lambda plan: batch(*plan[1], plan[0]), enumerate(_plans(order, m, k)), 100.0 * len(eta))
+
+
+def _plans(order: Ints, m: Ints, k: Ints) -> Iterator[tuple[Ints, int, int]]:
+    """Runs of subjects with similar numbers of rows and nodes, each with its draws and the subjects in one part."""
+    affordable, first = 2 ** int(np.log2(4e6 / max(m[order].sum(), 1) + 1)), 0
     while first < len(order):
         least = _DRAWS[min(k[order[first]], len(_DRAWS)) - 1]
         draws = int(np.clip(affordable, least, min(8 * least, 2048)))
         size = max(_ELEMENTS // (draws * m[order[first]]), 1)
         ahead = order[first : first + _MOST_PARTS * size]
         alike = (np.abs(m[ahead] - m[ahead[0]]) <= 0.2 * m[ahead[0]] + 1) & (k[ahead] <= 1.3 * k[ahead[0]])
-        taken = ahead[np.logical_and.accumulate(alike)]
+        yield (taken := ahead[np.logical_and.accumulate(alike)]), draws, size
         first += len(taken)
-        rows, nodes = _padded(row_items, row_starts[taken], m[taken]), _padded(node_items, node_starts[taken], k[taken])
-        lower = _gathered(places, nodes, nodes).astype(np.intp)
-        shape, parts = (draws, nodes.shape[1], -(-rows.shape[1] // 16) * 16), []
-        for start in range(0, len(taken), size):
-            likelihood = problem.likelihood.take(np.maximum(rows[start : start + size], 0).ravel())
-            parts.append((slice(start, start + size), likelihood, subject_draws(*shape, next(seeds))))
-        signs = rng.choice([-1.0, 1.0], nodes.shape)
-        yield _Batch(rows, nodes, _gathered(design, rows, nodes), np.maximum(lower, lower.mT) - 1, signs, parts)
 
 
 def _diagonal(matrices: Floats) -> Floats:
@@ -147,7 +166,7 @@ class SubjectCorrector:
     """
 
     def __init__(self, problem: Problem, groupings: Sequence[Ints | None], eta: Floats) -> None:
-        self.batches = list(_batches(problem, groupings, eta))
+        self.batches = _batches(problem, groupings, eta)
         self.count = sum(len(batch.rows) for batch in self.batches)
         self.work = 50.0 * sum(batch.rows.size * len(batch.parts[0][2].log_weights) for batch in self.batches)
 

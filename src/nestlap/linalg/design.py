@@ -1,16 +1,17 @@
 """A matrix of sparse and dense columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial, reduce
-from operator import iadd
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
 
 from nestlap.arrays import Floats, Ints, Matrix
 from nestlap.compiled import kernel
-from nestlap.workers import halves
+from nestlap.workers import halves, private, together, worth_a_thread
+
+_FEW = 4  # columns, up to which the loops for one vector are quicker than SciPy's for many
 
 
 @kernel
@@ -96,6 +97,8 @@ class Design:
         return 8.0 * (len(self.sparse.data) + self.dense.size)
 
     def __matmul__(self, x: Floats) -> Floats:
+        if x.ndim > 1 and 0 < x.shape[1] <= _FEW and worth_a_thread(self._work):
+            return np.array([self @ column for column in x.T]).T
         if x.ndim > 1:
             product = self.sparse @ x
             product += self.dense @ x[self.border]
@@ -106,22 +109,55 @@ class Design:
 
     def transpose_times(self, v: Floats) -> Floats:
         """Aᵀ v, for a vector or a matrix."""
+        if v.ndim > 1 and 0 < v.shape[1] <= _FEW and worth_a_thread(self._work):
+            return np.array([self.transpose_times(column) for column in v.T]).T
         if v.ndim > 1:
             product = self.sparse.T @ v
             product[self.border] = self.dense.T @ v
             return product
 
-        def of_rows(first: int, stop: int) -> Floats:
-            product, by_border = np.zeros(self.shape[1]), np.zeros(len(self.border))
-            _transpose_times(*self._rows, np.require(v, float, ["C", "W"]), product, by_border, first, stop)
-            product[self.border] = by_border
-            return product
+        def of_rows(product: Floats, first: int, stop: int) -> Floats:
+            by_border = private(len(self.border))
+            _transpose_times(*self._rows, weights, product, by_border, first, stop)
+            return by_border
 
-        return reduce(iadd, halves(of_rows, self.shape[0], self._work - 16.0 * self.shape[1]))
+        weights = np.require(v, float, ["C", "W"])
+        product, by_border = self.accumulate(of_rows, self.shape[1], self._work)
+        product[self.border] = by_border
+        return product
+
+    @cached_property
+    def cut(self) -> tuple[int, bool]:
+        """A row near the middle, and whether the rows before it share no sparse column with the rest."""
+        pointers, nodes, middle = self.sparse.indptr, self.sparse.indices, self.shape[0] // 2
+        seen, row = np.zeros(self.shape[1], dtype=bool), middle
+        for _ in range(2):  # once more from the end of a group that straddles the middle
+            seen[nodes[: pointers[row]]] = True
+            if not (shared := np.flatnonzero(seen[nodes[pointers[row] :]])).size:
+                return row, True
+            if (row := int(np.searchsorted(pointers, pointers[row] + shared[-1], "right"))) > 1.2 * middle:
+                break
+        return middle, False
+
+    def accumulate(self, task: Callable[[Floats, int, int], Floats], size: int, work: float) -> tuple[Floats, Floats]:
+        """Sum over the rows, on both sides of the cut at once if that pays.
+
+        ``task(total, first, stop)`` adds to the places that belong to its rows' sparse columns, and returns the
+        rest of its sum. The result is both totals.
+        """
+        total, rows = np.zeros(size), self.shape[0]
+        if not (worth_a_thread(work / 2) and worth_a_thread(work / 2 - (0 if self.cut[1] else 6.0 * size))):
+            return total, task(total, 0, rows)
+        (middle, clean), second = self.cut, total if self.cut[1] else np.zeros(size)
+        rests = together(partial(task, total, 0, middle), partial(task, second, middle, rows), work / 2)
+        if not clean:
+            total += second
+        return total, rests[0] + rests[1]
 
     def take(self, rows: Ints) -> "Design":
         """Some of the rows."""
         taken = copy(self)
+        taken.__dict__.pop("cut", None)
         taken.sparse, taken.dense, taken.shape = self.sparse[rows], self.dense[rows], (len(rows), self.shape[1])
         return taken
 

@@ -9,17 +9,17 @@ import numpy as np
 from scipy import sparse
 
 from nestlap.arrays import Floats, Ints
-from nestlap.linalg import blas
+from nestlap.linalg import blas, dense
 from nestlap.linalg.design import Design
 from nestlap.linalg.gram import Gram
 from nestlap.linalg.layout import Branches, Layout
+from nestlap.linalg.schur import Schur
 from nestlap.linalg.series import Series
 from nestlap.linalg.substitution import quadratic_forms, substitute
 from nestlap.linalg.supernodal import cholesky, invert
-from nestlap.workers import halves, spread
+from nestlap.workers import halves, private, together, worth_a_thread
 
 _LARGE = 2**22  # entries
-_WORTH_BRANCHING = 4e6  # operations in each branch of a factorisation
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -37,64 +37,60 @@ class Analysis(NamedTuple):
     most_below: int
     most_panel: int
     branches: Branches
-    wide_root: bool  # whether the last supernode is so wide that a series is tried on it
+    rows_apart: Ints  # the layout's rows, where those of the trunk are moved past the last node
+    schur: Schur | None  # if a series is tried on the last panel
 
     def workspace(self) -> tuple[Floats, Ints, Ints]:
         """What the panel loops need for one run."""
-        return np.empty(self.most_below**2), np.empty(self.most_below, dtype=np.uint64), blas.scratch()
+        return private(self.most_below**2), private(self.most_below, np.uint64), blas.scratch()
 
     def root(self, panels: Floats) -> Floats:
         """The last supernode's panel, as a matrix."""
         (column, _, entry), (size, _, _) = self.layout.starts[-2:]
         return panels[entry:].reshape(size - column, -1).T
 
-    def upwards(
-        self, run: Callable[[Floats, int, int], object], array: Floats, starts: Ints, unit: int, work: float
-    ) -> None:
-        """Run over the supernodes from the leaves. Each owns `unit` entries of the array for each step of `starts`."""
-        (middle, trunk, _), count = self.branches, len(starts) - 1
-        if work < _WORTH_BRANCHING:
-            run(array, 0, count)
-            return
-        own, shared = slice(unit * starts[middle], unit * starts[trunk]), slice(unit * starts[trunk], None)
+    @property
+    def looped(self) -> int:
+        """How many supernodes the panel loops factorise and invert. A wide last one is not among them."""
+        columns = self.layout.starts[:, 0]
+        return len(columns) - 1 - int(np.ptp(columns[-2:]) >= dense.NARROWEST or self.schur is not None)
 
-        def branch(second: bool) -> Floats:
-            if not second:
-                run(array, 0, middle)
-                return array
-            apart = np.zeros(len(array))  # both branches add to the trunk
-            apart[own] = array[own]
-            run(apart, middle, trunk)
-            array[own] = apart[own]
-            return apart
-
-        from_second = spread(branch, (False, True), work)[1][shared]
-        array[shared] += from_second
-        run(array, trunk, count)
+    def split(self, count: int, work: float) -> tuple[int, int]:
+        """Where the second branch and the trunk start among so many supernodes. With little work, all is trunk."""
+        return (self.branches.middle, min(self.branches.trunk, count)) if worth_a_thread(work) else (0, 0)
 
     def downwards(self, run: Callable[[int, int], object], count: int, work: float) -> None:
         """Run over so many supernodes, from the last."""
-        middle, trunk, _ = self.branches
-        if work < _WORTH_BRANCHING:
-            run(0, count)
-            return
+        middle, trunk = self.split(count, work)
         run(trunk, count)
-        spread(lambda ends: run(*ends), ((0, middle), (middle, trunk)), work)
+        if trunk:
+            together(partial(run, 0, middle), partial(run, middle, trunk), work)
 
 
 def factorise(analysis: Analysis, panels: Floats) -> Series | None:
     """Overwrite a matrix with its factor. A wide last panel that a series can serve is left to that."""
+    (starts, rows, owners), count = analysis.layout, analysis.looped
+    reach, _, end = starts[-2 if analysis.schur else -1]
+    work = analysis.branches.work - 6.0 * (end - starts[analysis.branches.trunk, 2])
+    middle, trunk = analysis.split(count, work)
 
-    def run(own: Floats, first: int, stop: int) -> None:
-        if not cholesky(*analysis.layout, own, *analysis.workspace(), False, first, stop):
+    def run(first: int, stop: int, own: Floats = panels, apart: Floats = panels) -> None:
+        if not cholesky(starts, rows, owners[:reach], own, apart, *analysis.workspace(), False, first, stop):
             raise NotPositiveDefinite
 
-    starts = analysis.layout.starts[:, 2]
-    analysis.upwards(run, panels, starts[: len(starts) - analysis.wide_root], 1, analysis.branches.work)
-    if analysis.wide_root:
-        if (series := Series(analysis.root(panels))).accurate:
-            return series
-        run(panels, len(starts) - 2, len(starts) - 1)
+    def second_branch() -> Floats:
+        apart = np.zeros(end - starts[trunk, 2])  # both branches add to the trunk
+        run(middle, trunk, panels[: starts[trunk, 2]], apart)
+        return apart
+
+    if trunk:
+        apart = together(partial(run, 0, middle), second_branch, work)[1]
+        panels[starts[trunk, 2] : end] += apart
+    run(trunk, count)
+    if analysis.schur and (series := Series(analysis.schur.read(panels), analysis.root(panels))).accurate:
+        return series
+    if count < len(starts) - 1 and not dense.cholesky(analysis.root(panels)):
+        raise NotPositiveDefinite
     return None
 
 
@@ -102,38 +98,52 @@ class Factor:
     """H = P L Lᵀ Pᵀ, where a series may stand for L's last panel. Nodes come and go in the caller's order."""
 
     def __init__(self, analysis: Analysis, panels: Floats, series: Series | None = None) -> None:
-        self._analysis, self._panels, self._series = analysis, panels, series
+        self._analysis, self._series = analysis, series
         self._inverse: Floats | None = None
         self._starts = analysis.layout.starts[: len(analysis.layout.starts) - (series is not None)]
+        self._panels = panels[: self._starts[-1, 2]].copy() if series else panels
         factorised = analysis.diagonal[analysis.order[: self._starts[-1, 0]]] if series else analysis.diagonal
         self.log_det = 2 * float(np.log(panels[factorised]).sum()) + (series.log_det if series else 0.0)
         if not np.isfinite(self.log_det):
             raise NotPositiveDefinite
 
-    def _substitute(self, forward: bool, count: int, x: Floats, first: int, stop: int) -> None:
-        layout, spare = self._analysis.layout, np.empty(self._analysis.most_below * count)
-        substitute(layout.starts, layout.rows, self._panels, x, count, forward, spare, blas.scratch(), first, stop)
+    def _substitute(self, forward: bool, x: Floats, rows: Ints, first: int, stop: int) -> None:
+        count = prod(x.shape[1:])
+        workspace = private(self._analysis.most_below * count), blas.scratch()
+        substitute(self._starts, rows, self._panels, x.reshape(-1), count, forward, *workspace, first, stop)
 
-    def _solving(self, count: int) -> float:
+    def _solving(self, x: Floats) -> float:
         """The work in one branch of a substitution."""
-        return min(self._analysis.branches.work, (8.0 + count) * len(self._panels))
+        branches = self._analysis.branches
+        return min(branches.work, (5.0 + 2 * prod(x.shape[1:])) * branches.entries)
+
+    def _forwards(self, right: Floats) -> Floats:
+        analysis, size, count, work = self._analysis, len(right), len(self._starts) - 1, self._solving(right)
+        middle, trunk = analysis.split(count, work)
+        shared = size - self._starts[trunk, 0] if trunk else 0
+        x = np.empty((size + shared, *right.shape[1:]))  # the second branch adds to a trunk of its own, at the end
+        np.asarray(right, dtype=float).take(analysis.order, axis=0, out=x[:size], mode="clip")
+        run = partial(self._substitute, True, x, analysis.layout.rows)
+        if trunk:
+            x[size:] = 0.0
+            together(
+                partial(run, 0, middle), partial(self._substitute, True, x, analysis.rows_apart, middle, trunk), work
+            )
+            x[size - shared : size] += x[size:]
+        run(trunk, count)
+        return x[:size]
 
     def _backwards(self, x: Floats, by_series: Callable[[Series, Floats], Floats]) -> Floats:
-        count = prod(x.shape[1:])
         if self._series:
-            root = x.reshape(len(x), count)[self._starts[-1, 0] :]
+            root = x.reshape(len(x), prod(x.shape[1:]))[self._starts[-1, 0] :]
             root[:] = by_series(self._series, root)
-        backward = partial(self._substitute, False, count, x.reshape(-1))
-        self._analysis.downwards(backward, len(self._starts) - 1, self._solving(count))
-        return x.take(self._analysis.ranks, axis=0)
+        backward = partial(self._substitute, False, x, self._analysis.layout.rows)
+        self._analysis.downwards(backward, len(self._starts) - 1, self._solving(x))
+        return x.take(self._analysis.ranks, axis=0, mode="clip")
 
     def solve(self, right: Floats) -> Floats:
         """H⁻¹ times a vector or a matrix."""
-        analysis, count = self._analysis, prod(right.shape[1:])
-        x = np.ascontiguousarray(right.take(analysis.order, axis=0), dtype=float)
-        forward, columns = partial(self._substitute, True, count), self._starts[:, 0]
-        analysis.upwards(forward, x.reshape(-1), columns, count, self._solving(count))
-        return self._backwards(x, Series.solve)
+        return self._backwards(self._forwards(right), Series.solve)
 
     def colour(self, noise: Floats) -> Floats:
         """P L⁻ᵀ z, which turns standard normal columns into draws with the covariance H⁻¹."""
@@ -143,22 +153,25 @@ class Factor:
     def inverse(self) -> Floats:
         """H⁻¹ on the factor's pattern, in the same panels."""
         if self._inverse is None:  # before Python 3.12, all of a class's cached properties wait on one lock
-            panels, analysis = self._panels.copy(), self._analysis
+            analysis = self._analysis
+            panels = np.zeros(analysis.layout.starts[-1, 2]) if self._series else np.empty(len(self._panels))
+            whole = self._starts[analysis.looped, 2]
+            panels[whole : len(self._panels)] = self._panels[whole:]
 
             def run(first: int, stop: int) -> None:
-                invert(
-                    *analysis.layout, panels, *analysis.workspace(), True, np.empty(analysis.most_panel), first, stop
-                )
+                own = slice(*self._starts[[first, stop], 2])
+                panels[own] = self._panels[own]
+                invert(*analysis.layout, panels, *analysis.workspace(), True, private(analysis.most_panel), first, stop)
 
-            if self._series:
-                self._series.invert(analysis.root(panels))
-            analysis.downwards(run, len(self._starts) - 1, analysis.branches.work)
+            if whole < len(panels):
+                (self._series.invert if self._series else dense.invert)(analysis.root(panels))
+            analysis.downwards(run, analysis.looped, analysis.branches.work)
             self._inverse = panels
         return self._inverse
 
     def forget_inverse(self) -> None:
         """Free a large selected inverse, which is computed again if it is needed."""
-        if len(self._panels) > _LARGE:
+        if self._analysis.layout.starts[-1, 2] > _LARGE:
             self._inverse = None
 
     def row_variances(self) -> Floats:

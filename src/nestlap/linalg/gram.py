@@ -1,7 +1,6 @@
 """The two passes over a design's rows: AᵀWA into the panels, and diag(A Σ Aᵀ) out of them."""
 
-from functools import partial, reduce
-from operator import iadd
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from nestlap.arrays import Floats, Ints
 from nestlap.compiled import kernel
 from nestlap.linalg.design import Design
 from nestlap.linalg.layout import Layout, position
-from nestlap.workers import halves
+from nestlap.workers import halves, private
 
 _NARROW = 6  # border columns up to which the fused loop is quicker than BLAS
 
@@ -79,17 +78,12 @@ class Gram:
 
     def __init__(self, design: Design, layout: Layout, ranks: Ints, corner: Ints) -> None:
         starts, _, owners = layout
-        self.dense, self.corner, self.entries = design.dense, corner, int(starts[-1, 2])
-        pointers, nodes, lengths = (
-            design.sparse.indptr.astype(np.int32),
-            ranks[design.sparse.indices],
-            np.diff(design.sparse.indptr),
-        )
-        count, half = (int(some @ (some + 1.0)) // 2 for some in (lengths, lengths[: len(lengths) // 2]))
-        self.first_pairs, self.work = (
-            {len(lengths) // 2: half, 0: 0},
-            8.0 * (count + (len(nodes) + len(lengths)) * len(corner)),
-        )
+        self.design, self.dense, self.corner, self.entries = design, design.dense, corner, int(starts[-1, 2])
+        pointers, nodes = design.sparse.indptr.astype(np.int32), ranks[design.sparse.indices]
+        lengths = np.diff(pointers)
+        count, before = (int(some @ (some + 1.0)) // 2 for some in (lengths, lengths[: design.cut[0]]))
+        self.first_pairs = {design.cut[0]: before, 0: 0}
+        self.work = 8.0 * (count + (len(nodes) + len(lengths)) * len(corner)) + self.dense.size * len(corner) / 6
         limits.require_memory(4.0 * count, "The pairs of latent nodes in each row", "Use fewer latent terms.")
         pairs = np.empty(count, dtype=np.uint32)
         _pair_positions(*layout, pointers, nodes, pairs)
@@ -100,16 +94,21 @@ class Gram:
     def assemble(self, weights: Floats) -> Floats:
         """AᵀWA in a new array of panels."""
         of_rows = partial(self._assemble, np.require(weights, float, ["C", "W"]))
-        return reduce(iadd, halves(of_rows, len(weights), self.work - 16.0 * self.entries))
+        panels, corner = self.design.accumulate(of_rows, self.entries, self.work)
+        panels[self.corner[self.lower]] = corner[self.lower]
+        return panels
 
-    def _assemble(self, weights: Floats, first: int, stop: int) -> Floats:
-        panels, corner = np.zeros(self.entries), np.zeros(self.corner.shape)
+    def _assemble(self, weights: Floats, panels: Floats, first: int, stop: int) -> Floats:
+        corner = private(self.corner.size).reshape(self.corner.shape)
         fused = corner if self.narrow else np.zeros((0, 0))
         _pass(*self.rows, fused, panels, weights, False, first, stop, self.first_pairs[first])
         for part in self._wide_parts(first, stop):
-            corner += self.dense[part].T @ (self.dense[part] * weights[part, None])
-        panels[self.corner[self.lower]] = corner[self.lower]
-        return panels
+            # A matrix times its own transpose takes half the flops.
+            rooted, negative = self.dense[part] * np.sqrt(np.abs(weights[part, None])), weights[part] < 0
+            corner += rooted.T @ rooted
+            if negative.any():
+                corner -= 2 * rooted[negative].T @ rooted[negative]
+        return corner
 
     def variances(self, inverse: Floats) -> Floats:
         """diag(A Σ Aᵀ), from the selected inverse."""
@@ -121,7 +120,7 @@ class Gram:
             for part in self._wide_parts(first, stop):
                 variances[part] += np.einsum("ij,ij->i", self.dense[part] @ corner, self.dense[part])
 
-        halves(of_rows, len(variances), self.work)
+        halves(of_rows, len(variances), self.work, self.design.cut[0])
         return variances
 
     def _wide_parts(self, first: int, stop: int) -> list[slice]:

@@ -106,20 +106,23 @@ class Branches(NamedTuple):
 
     middle: int
     trunk: int
-    work: float  # in the smaller one
+    work: float  # to factorise the smaller one
+    entries: int  # in the smaller one
 
 
 def branches(layout: Layout) -> Branches:
     """The split that two threads finish soonest. In a postorder, a range first touches its last one's parent."""
     starts, rows, owners = layout
-    widths, heights, _ = np.diff(starts, axis=0).T
+    widths, heights, areas = np.diff(starts, axis=0).T
     if len(widths) < 64:
-        return Branches(0, 0, 0.0)
-    done = np.cumsum(widths * heights * (heights + 40.0))
-    parents = np.where(heights > widths, owners[rows.take(starts[:-1, 1] + widths, mode="clip")], len(widths))
+        return Branches(0, 0, 0.0, 0)
+    # A flop in BLAS is far cheaper than an entry that is visited or scattered.
+    below = heights - widths + 0.0
+    done = np.cumsum(widths * (heights * below + widths**2 / 3) / 6 + 4 * below**2 + 30 * areas)
+    parents = np.where(below > 0, owners[rows.take(starts[:-1, 1] + widths, mode="clip")], len(widths))
     saved = np.minimum(done, done[parents - 1] - done)
-    best = int(saved.argmax())
-    return Branches(best + 1, int(parents[best]), float(saved[best] if saved[best] > 0.15 * done[-1] else 0))
+    middle, trunk = int(saved.argmax()) + 1, int(parents[saved.argmax()])
+    return Branches(middle, trunk, float(saved.max()), int(np.diff(starts[[0, middle, trunk], 2]).min()))
 
 
 @kernel

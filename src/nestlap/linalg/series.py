@@ -9,17 +9,33 @@ eliminated exactly, with B = CU and G = UᵀB, which leaves M = C − BG⁻¹B�
 from itertools import count
 
 import numpy as np
-from scipy.linalg import blas
 
 from nestlap.arrays import Floats
+from nestlap.compiled import kernel
+from nestlap.linalg.blas import call
+from nestlap.linalg.schur import Schur
+from nestlap.workers import spread
 
 ERROR = 0.01  # the most that a log-determinant may be off
 _DIRECTIONS, _PROBES = 5, 8
 _MOST_FOURTH_POWER = 0.02  # tr(R⁴), which bounds what the series leave out
+_RUN = 128  # columns in one task
+
+
+@kernel
+def _row_squares(upper: Floats, weights: Floats, out: Floats) -> None:
+    """Add Σⱼ Sᵢⱼ² weightsⱼ over j ≠ i, for a symmetric S given by its upper triangle."""
+    for i in range(len(out)):
+        total, weight = 0.0, weights[i]
+        for j in range(np.uint64(i + 1), np.uint64(len(out))):
+            square = upper[i, j] * upper[i, j]
+            total += square * weights[j]
+            out[j] += square * weight
+        out[i] += total
 
 
 class Series:
-    """A symmetric matrix S, given by its lower triangle in Fortran's order, which is read and never changed.
+    """A matrix S, given by its sparse parts. It is also written out into `lower`, which is not kept.
 
     Attributes
     ----------
@@ -28,8 +44,9 @@ class Series:
     log_det : float
     """
 
-    def __init__(self, lower: Floats) -> None:
-        self.lower, self.accurate = lower, bool((lower.diagonal() > 0).all())
+    def __init__(self, parts: Schur, lower: Floats) -> None:
+        parts.write(lower)
+        self.parts, self.accurate = parts, bool((lower.diagonal() > 0).all())
         if not self.accurate:
             return
         rng, self.scale = np.random.default_rng(0), lower.diagonal()[:, None] ** -0.5
@@ -44,17 +61,13 @@ class Series:
         third, fourth = np.vdot(once, twice) / _PROBES, np.vdot(twice, twice) / _PROBES
         self.accurate = bool(self.strengths[0] > 0 and fourth < _MOST_FOURTH_POWER)
         if self.accurate:
-            self.squares, first = self._squared_diagonal(), np.vdot(self.b, self.b / self.strengths) - _DIRECTIONS
+            self.squares, first = self._squared_diagonal(lower), np.vdot(self.b, self.b / self.strengths) - _DIRECTIONS
             rest = first + self.squares.sum() / 2 + third / 3 + fourth / 4
             self.log_det = float(np.log(self.strengths).sum() - rest - 2 * np.log(self.scale).sum())
 
     def _scaled_times(self, x: Floats) -> Floats:
         """C x."""
-        if 0 < x.shape[1] <= 5:  # too few columns to repay dsymm's repacking
-            return self.scale * np.transpose(
-                [blas.dsymv(1.0, self.lower, each, lower=True) for each in (self.scale * x).T]
-            )
-        return self.scale * blas.dsymm(1.0, self.lower, self.scale * x, lower=True)
+        return self.scale * self.parts.times(self.scale * x)
 
     def _low_rank_times(self, x: Floats) -> Floats:
         """F x, where R = I − C + F."""
@@ -64,17 +77,13 @@ class Series:
         """R x."""
         return x - self._scaled_times(x) + self._low_rank_times(x)
 
-    def _squared_diagonal(self) -> Floats:
+    def _squared_diagonal(self, lower: Floats) -> Floats:
         """The diagonal of R², from the rows of I − C and the columns of F."""
-        weights, own = self.scale[:, 0] ** 2, np.zeros(len(self.lower))
-        for first in range(0, len(own), 32):
-            some = slice(first, first + 32)
-            squares = np.square(self.lower[first:, some])
-            own[first:] += squares @ weights[some]
-            own[some] += weights[first:] @ squares
+        weights, own = self.scale[:, 0] ** 2, np.zeros(len(lower))
+        _row_squares(lower.T, weights, own)
         vectors, signs = np.hstack([self.b, self.u]), np.r_[1 / self.strengths, -np.ones(_DIRECTIONS)]
         moved = vectors - np.hstack([self._scaled_times(self.b), self.b])
-        return weights * own - 2 + (vectors * (2 * moved + self._low_rank_times(vectors))) @ signs
+        return weights * own + (vectors * (2 * moved + self._low_rank_times(vectors))) @ signs
 
     def _power(self, x: Floats, exponent: float, tolerance: float = 1e-6) -> Floats:
         """M to a power, times x."""
@@ -102,13 +111,16 @@ class Series:
         return self.scale * (strong + self._projected(self._power(noise, -0.5)))
 
     def invert(self, lower: Floats) -> None:
-        """Overwrite a copy of S with its inverse, in which M⁻¹ is I + R and the diagonal of R²."""
+        """Overwrite zeros with the inverse of S, in which M⁻¹ is I + R and the diagonal of R²."""
         a, solved = self.u / self.strengths, self._power(self.b, -1.0, 1e-2)
         cross = a @ (self.b.T @ solved + np.diag(self.strengths)) / 2 - solved
-        left = self.scale * np.hstack([self.b / self.strengths / 2, -self.u / 2, a])
-        lower *= self.scale**2
-        lower *= self.scale.T**2
+        left = np.asfortranarray(self.scale * np.hstack([self.b / self.strengths, -self.u, a, cross]))
+        right = np.asfortranarray(self.scale * np.hstack([self.b, self.u, cross, a]))
+        self.parts.scaled(self.scale[:, 0] ** 2).write(lower)
         lower[np.diag_indices_from(lower)] -= (2 + self.squares) * self.scale[:, 0] ** 2
-        blas.dsyr2k(
-            1.0, left, self.scale * np.hstack([self.b, self.u, cross]), -1.0, lower, lower=True, overwrite_c=True
-        )
+
+        def add_low_rank(first: int) -> None:
+            block = lower[first:, first : first + _RUN]
+            call("dgemm", b"NT", *block.shape, left.shape[1], 1.0, left[first:], right[first:], -1.0, block)
+
+        spread(add_low_rank, range(0, len(lower), _RUN), np.inf)

@@ -10,9 +10,8 @@ from nestlap.linalg.factor import Analysis, Factor, factorise
 from nestlap.linalg.gram import Gram
 from nestlap.linalg.layout import analyse, branches, positions
 from nestlap.linalg.ordering import graph, ranks_of
+from nestlap.linalg.schur import Schur
 from nestlap.linalg.series import ERROR
-
-_WIDE_ROOT = 3000  # columns, past which a dense factor takes seconds
 
 
 class Structure:
@@ -34,8 +33,10 @@ class Structure:
         The diagonal's positions in it.
     flops : float
         Of one factorisation.
+    gram_work : float
+        The operations in AᵀWA.
     undivided_flops : float
-        The same, or 0 if two threads can share them.
+        The flops, or 0 if two threads can share them.
     error : float
         The most that a log-determinant may be off, beyond rounding.
     """
@@ -45,19 +46,22 @@ class Structure:
     ) -> None:
         design = Design([sparse.csr_array((0, size))]) if design is None else design
         apart = pattern[0] != pattern[1]
-        order, self._layout, self.flops = analyse(
-            graph(size, pattern[0][apart], pattern[1][apart], design.sparse), design.border
-        )
-        self._ranks, self.entries = ranks_of(order, size), int(self._layout.starts[-1, 2])
+        links = graph(size, pattern[0][apart], pattern[1][apart], design.sparse)
+        order, self._layout, self.flops = analyse(links, design.border)
+        starts, rows, _ = self._layout
+        self._ranks, self.entries = ranks_of(order, size), int(starts[-1, 2])
         self.diagonal = self.positions(np.arange(size), np.arange(size))
         gram = Gram(design, self._layout, self._ranks, self.positions(design.border[:, None], design.border))
-        widths, heights, areas = np.diff(self._layout.starts, axis=0).T
-        most = int((heights - widths).max(initial=0)), int(areas.max(initial=0))
+        self.gram_work = gram.work
+        widths, heights, areas = np.diff(starts, axis=0).T
+        most = int((heights - widths).max(initial=0)), int(np.where(heights > widths, areas, heights).max(initial=0))
         split = branches(self._layout)
-        wide_root = bool(solver == "builtin" and not split.work and len(widths) > 1 and widths[-1] >= _WIDE_ROOT)
-        self.error = ERROR if wide_root else 0.0
-        self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most, split, wide_root)
-        self.undivided_flops = 0.0 if split.work else self.flops
+        trunk = int(starts[split.trunk, 0])
+        apart = rows + np.int32(size - trunk) * (rows >= trunk)
+        schur = Schur.pattern(self._layout, links, order, len(design.border)) if solver == "builtin" else None
+        self.error = ERROR if schur else 0.0
+        self._analysis = Analysis(order, self._ranks, self._layout, self.diagonal, gram, *most, split, apart, schur)
+        self.undivided_flops = 0.0 if split.work > 0.02 * self.flops or schur else self.flops
         self._factorise = Cholmod(self._analysis) if solver == "cholmod" and size else factorise
 
     def positions(self, rows: Ints, columns: Ints) -> Ints:

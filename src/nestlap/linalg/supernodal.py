@@ -32,25 +32,41 @@ _SMALL = 2000  # width × height² of a panel below which a call to BLAS costs m
 
 @kernel
 def _exchange(
-    starts: Ints, rows: Ints, owners: Ints, supernode: int, panels: Floats, square: Floats, places: Ints, gather: bool
+    starts: Ints,
+    rows: Ints,
+    owners: Ints,
+    supernode: int,
+    panels: Floats,
+    trunk: Floats,
+    square: Floats,
+    places: Ints,
+    gather: bool,
 ) -> None:
-    """Read the entries among a supernode's rows below into a lower triangle, or subtract that triangle from them."""
+    """Read the entries among a supernode's rows below into a lower triangle, or subtract that triangle from them.
+
+    Columns past the end of `owners` are left alone. Entries past the end of `panels` continue in `trunk`.
+    """
     first = starts[supernode, 1] + starts[supernode + 1, 0] - starts[supernode, 0]
     below, target = starts[supernode + 1, 1] - first, np.int64(-1)
     for j in range(below):
         column = rows[first + j]
+        if column >= len(owners):
+            break
         if owners[column] != target:
             target = np.int64(owners[column])
             for i in range(j, below):
                 places[i] = place_in(starts, rows, target, np.int64(rows[first + i]))
-        base = np.uint64(starts[target, 2] + (column - starts[target, 0]) * (starts[target + 1, 1] - starts[target, 1]))
+        base = starts[target, 2] + (column - starts[target, 0]) * (starts[target + 1, 1] - starts[target, 1])
         own = np.uint64(j * below)
         if gather:
             for k in range(np.uint64(j), np.uint64(below)):
-                square[own + k] = panels[base + places[k]]
+                square[own + k] = panels[np.uint64(base) + places[k]]
+        elif base < len(panels):
+            for k in range(np.uint64(j), np.uint64(below)):
+                panels[np.uint64(base) + places[k]] -= square[own + k]
         else:
             for k in range(np.uint64(j), np.uint64(below)):
-                panels[base + places[k]] -= square[own + k]
+                trunk[np.uint64(base - len(panels)) + places[k]] -= square[own + k]
 
 
 @kernel
@@ -66,6 +82,7 @@ def cholesky(
     rows: Ints,
     owners: Ints,
     panels: Floats,
+    trunk: Floats,
     square: Floats,
     places: Ints,
     scratch: Ints,
@@ -115,7 +132,7 @@ def cholesky(
                 syrk(
                     c + L, c + N, c + BELOW, c + WIDTH, c + ONE, top + 8 * width, c + HEIGHT, c + ZERO, spare, c + BELOW
                 )
-        _exchange(starts, rows, owners, s, panels, square, places, gather)
+        _exchange(starts, rows, owners, s, panels, trunk, square, places, gather)
     return True
 
 
@@ -141,7 +158,7 @@ def invert(
     for s in range(stop - 1, first - 1, -1):
         at, width, height = starts[s, 2], starts[s + 1, 0] - starts[s, 0], starts[s + 1, 1] - starts[s, 1]
         below = height - width
-        _exchange(starts, rows, owners, s, panels, square, places, gather)
+        _exchange(starts, rows, owners, s, panels, panels, square, places, gather)
         if width * height * height < _SMALL or width == 1:
             for j in range(width - 1, -1, -1):
                 own = at + j * height
