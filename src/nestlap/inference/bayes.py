@@ -10,7 +10,7 @@ import numpy as np
 from nestlap.arrays import Floats, Ints
 from nestlap.inference.approximation import Approximation, Unsettled
 from nestlap.inference.carrying import Carried
-from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, star
+from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, resumed, star
 from nestlap.inference.laplace import average_information, laplace
 from nestlap.inference.methods import LAPLACE, PROPAGATION, Discrepancy, Method, discrepancy, with_corrections
 from nestlap.inference.posterior import Component, Posterior
@@ -24,7 +24,16 @@ from nestlap.workers import Workers
 
 _NEAR_THE_MODE = 0.01  # a squared distance in posterior sds; the design makes up the rest
 _DEAR = 1e8  # operations in a correction, above which it is made at a few points and carried to the rest
+_MOST_ROUNDS = 3  # of such corrections
 _WIDE = 0.15  # a posterior sd, in prior sds, over which a method's error changes markedly
+
+
+class _Carriage(NamedTuple):
+    """A cheap method's error so far as it is measured, and the method that measures it."""
+
+    carried: Carried
+    error: Discrepancy
+    finest: Method
 
 
 class _Choice(NamedTuple):
@@ -34,6 +43,7 @@ class _Choice(NamedTuple):
     objective: Objective
     start: Point
     reason: str
+    carriage: _Carriage | None = None
 
 
 class Bayes:
@@ -51,14 +61,11 @@ class Bayes:
         def by_laplace(z: Floats, near: Point) -> Point:
             return self._point(z, lambda prior: laplace(prior, near.state.centre, near.state.covariance))
 
-        def by_propagation(z: Floats, near: Point) -> Point:
-            return self._point(z, lambda prior: propagate(prior, near.state.sites).approximation)
-
         first, objective, noise = self._point(self.chart.start, laplace), by_laplace, 0.0
         # Where the likelihood is not log-concave, Laplace's determinant can vanish: a spike to lure a search.
         self.spiky = mode in ("auto", "ep") and (first.state.sites.curvature < 0).any()
-        if self.spiky and (smoothed := attempt(by_propagation, first.z, first)):
-            first, objective, noise = smoothed, by_propagation, 3 * PROPAGATION.noise
+        if self.spiky and (smoothed := attempt(self._by_propagation, first.z, first)):
+            first, objective, noise = smoothed, self._by_propagation, 3 * PROPAGATION.noise
         climb = partial(maximise, objective, curvature=self._information, tolerance=_NEAR_THE_MODE, noise=noise)
         self.mode, self.curvature, self.converged = highest(self.chart, objective, climb, first)
         self.best: Approximation = self.mode.state
@@ -66,6 +73,9 @@ class Bayes:
     def _point(self, z: Floats, approximate: Callable[[Prior], Approximation]) -> Point:
         self.workers.tick()
         return self._with_prior(z, approximate(Prior(self.problem, self.chart.values(z))))
+
+    def _by_propagation(self, z: Floats, near: Point) -> Point:
+        return self._point(z, lambda prior: propagate(prior, near.state.sites).approximation)
 
     def _with_prior(self, z: Floats, found: Approximation) -> Point:
         height = found.log_evidence - 0.5 * (z @ z + len(z) * np.log(2 * np.pi))
@@ -119,51 +129,67 @@ class Bayes:
             plain = self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
         propagated = propagate(plain.state.prior, (self.best if self.spiky else plain.state).sites)
         refined = self._with_prior(z, propagated.approximation)
-        error, options = discrepancy(plain, refined, np.linalg.inv(self.curvature)), [(LAPLACE, plain)]
-        if forced or self.spiky or not error.constant:  # the corrections are then measured near EP's own mode
-            mode, self.curvature, _ = maximise(self._objective(PROPAGATION), _light(refined), self.curvature, 0.3, 0.03)
+        covariance = np.linalg.inv(self.curvature)
+        error, options = discrepancy(plain, refined, covariance), [(LAPLACE, plain)]
+        if (
+            forced or self.spiky or not error.constant(covariance)
+        ):  # the corrections are then measured near EP's own mode
+            # Laplace's curvature is no guide where its mode is far off, as on the plateau near an sd of zero.
+            mode, self.curvature, _ = maximise(self._by_propagation, refined, self._information, 0.1, 0.03)
             z, options = self._probe(mode), []
-            propagated = propagate(Prior(self.problem, self.chart.values(z)), mode.state.resume)
+            propagated = propagate(Prior(self.problem, self.chart.values(z)), mode.state.sites)
         options += [(method, self._with_prior(z, found)) for method, found in with_corrections(propagated, groupings)]
         return options, error
 
     def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> _Choice:
         """The cheapest method whose error, measured against the most accurate, can be carried."""
         (*options, (finest, best)), laplaces = self._compared(groupings, forced)
+        covariance = np.linalg.inv(self.curvature)
         for method, point in options:
-            error = discrepancy(point, best, np.linalg.inv(self.curvature))
+            error = discrepancy(point, best, covariance)
             laplaces = error if method is LAPLACE else laplaces
-            if error.constant:
-                return self._carrying(method, finest, [_light(point)], [_light(best)], laplaces)
-        objective = self._objective(finest)
-        if finest.extra_work < _DEAR:
-            return _Choice(finest, objective, _light(best), _reason(laplaces, finest.description))
-        mode, curvature, _ = maximise(objective, _light(best), self.curvature, 0.5, 3 * finest.noise)
-        fine, self.curvature = star(self._explorer(finest, objective), mode, curvature, np.sqrt(3))
-        by_propagation = self._objective(PROPAGATION)
-        rough = self.workers.map_factorising(lambda point: by_propagation(point.z, point), fine, self.problem.work)
-        return self._carrying(PROPAGATION, finest, rough, fine, laplaces)
-
-    def _carrying(
-        self, method: Method, finest: Method, rough: list[Point], fine: list[Point], laplaces: Discrepancy
-    ) -> _Choice:
-        carried = Carried(self.problem, self._objective(method), rough, fine, Warp(self.chart.sides, fine[0].z))
-        used = f"{method.description}, adjusted to agree with {finest.description}"
-        return _Choice(method, carried, carried.start, _reason(laplaces, used))
+            if error.constant(covariance) or (method is PROPAGATION and finest.extra_work >= _DEAR):
+                pair = _light(point), _light(best)
+                carried = Carried(self._objective(method), [pair], Warp(self.chart.sides, best.z))
+                reason = _reason(laplaces, f"{method.description}, adjusted to agree with {finest.description}")
+                return _Choice(method, carried, carried.added(pair[0]), reason, _Carriage(carried, error, finest))
+        return _Choice(finest, self._objective(finest), _light(best), _reason(laplaces, finest.description))
 
     def _explorer(self, method: Method, objective: Objective) -> Explorer:
         spread = partial(self.workers.map_factorising, work=self.problem.work + method.extra_work)
         return Explorer(objective, method.noise, self.problem.work, spread)
 
     def _integrated(self, choice: _Choice, tolerance: float) -> Posterior:
-        (method, objective, start, reason), converged = choice, self.converged
+        (method, objective, start, reason, carriage), converged = choice, self.converged
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
-            integral = integrate(self._explorer(method, objective), mode, curvature, self.chart.sides, tolerance)
-            converged = found and integral.converged and (converged or method is not LAPLACE)
+            rough = carriage is not None and not carriage.error.constant(np.linalg.inv(self.curvature))
+            explorer = self._explorer(method, objective)
+            integral = integrate(explorer, mode, curvature, self.chart.sides, (6 if rough else 1) * tolerance)
+            converged = found and (converged or method is not LAPLACE)
+            if carriage and (rough or not carriage.error.constant(0.5 * integral.covariance)):
+                carriage, integral = self._remeasured(method, carriage, integral, tolerance)
         else:
             integral = _single(start, np.zeros((1, 0)), start.height)
-        return self._summarised(integral, method.backend, reason, converged)
+        if carriage:
+            integral = integral._replace(points=carriage.carried.components(self.problem, integral.points))
+        return self._summarised(integral, method.backend, reason, converged and integral.converged)
+
+    def _remeasured(
+        self, method: Method, carriage: _Carriage, integral: Integral, tolerance: float
+    ) -> tuple[_Carriage, Integral]:
+        """Measure an error that varies, and explore again, until the measurements span the posterior."""
+        carried, measure = carriage.carried, self._objective(carriage.finest)
+        work = self.problem.work + carriage.finest.extra_work
+        for again in range(_MOST_ROUNDS):
+            rough = carried.unmeasured(integral, slack=2.0 if again else 1.0)
+            if again and not rough:
+                break
+            fine = self.workers.map_factorising(lambda point: measure(point.z, point), rough, work)
+            better = Carried(carried.objective, [*carried.pairs, *zip(rough, fine, strict=True)], carried.warp)
+            earlier = integral._replace(visited=[better.added(carried.added(each, -1.0)) for each in integral.visited])
+            integral, carried = resumed(self._explorer(method, better), earlier, self.chart.sides, tolerance), better
+        return carriage._replace(carried=carried), integral
 
     def _at_the_mode(self, objective: Objective, start: Point) -> Posterior:
         mode, curvature, converged = maximise(objective, start, self.curvature, 1e-6, 1e-6)
@@ -202,4 +228,4 @@ def _light(point: Point) -> Point:
 
 
 def _single(point: Point, draws: Floats, log_evidence: float) -> Integral:
-    return Integral([point], np.ones(1), 0, draws, np.full(len(draws), 1 / len(draws)), log_evidence)
+    return Integral([point], [point], np.ones(1), 0, draws, np.full(len(draws), 1 / len(draws)), log_evidence)

@@ -1,20 +1,26 @@
 """Carry a cheap method's error, measured against a dear one at a few points, to the whole posterior."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nestlap.arrays import Floats
 from nestlap.inference.approximation import Sites
 from nestlap.inference.covariance import inverse_root
+from nestlap.inference.integration import Integral
 from nestlap.inference.posterior import Component
 from nestlap.inference.problem import Problem
 from nestlap.inference.search import Objective, Point
+from nestlap.inference.surrogate import Frame
 from nestlap.inference.warp import Warp
+from nestlap.workers import spread
+
+_LEVERAGE = 0.3  # for each coefficient of a linear fit, the most that measurements leave on average over the posterior
 
 
 class Carried:
-    """A cheap objective plus its error. The states of all points are components.
+    """A cheap objective plus its error. The states of all points are components, of the cheap method.
 
     The error in the log posterior is a quadratic through the measured heights and slopes, which one
     measurement leaves linear. The error in the nodes is linear. Both are in warped coordinates, so that
@@ -22,19 +28,16 @@ class Carried:
 
     Parameters
     ----------
-    problem : Problem
     objective : callable
-    rough, fine : sequence of Point
-        By the two methods at the same places, the first of which is central.
+    pairs : sequence
+        Points by the cheap method, each with the dear method's at the same place.
     warp : Warp
     """
 
-    def __init__(
-        self, problem: Problem, objective: Objective, rough: Sequence[Point], fine: Sequence[Point], warp: Warp
-    ) -> None:
-        self.problem, self.objective, self.warp = problem, objective, warp
-        pairs, at = list(zip(rough, fine, strict=True)), warp(np.array([point.z for point in fine]))
-        self.origin, self.skew, offsets = at.u[0], fine[0].state.skew, at.u - at.u[0]
+    def __init__(self, objective: Objective, pairs: Sequence[tuple[Point, Point]], warp: Warp) -> None:
+        self.objective, self.pairs, self.warp = objective, pairs, warp
+        at = warp(np.array([before.z for before, _ in pairs]))
+        self.places, self.origin, offsets = at.u, at.u[0], at.u - at.u[0]
         self.blend = np.linalg.pinv(np.column_stack([np.ones(len(offsets)), offsets]))
         pulls = np.array([after.gradient - before.gradient for before, after in pairs]) / at.slopes
         linear = self.blend @ pulls
@@ -42,32 +45,59 @@ class Carried:
         rises = np.array([after.height - before.height for before, after in pairs])
         left = self.blend @ (rises - offsets @ self.pull - 0.5 * ((offsets @ self.bend) * offsets).sum(axis=1))
         self.rise, self.pull = left[0], self.pull + left[1:]
-        changes = zip(*(_changes(before.state, after.state) for before, after in pairs), strict=True)
-        self.changes = [np.array(change) for change in changes]
-        self.start = self._carried(rough[0])
 
     def __call__(self, z: Floats, near: Point) -> Point:
-        return self._carried(self.objective(z, near))
+        return self.added(self.objective(z, near))
 
-    def _carried(self, point: Point) -> Point:
-        own, at = point.state, self.warp(point.z[None])
-        offset, eta = at.u[0] - self.origin, self.problem.predictor(own.centre)
-        shares = np.r_[1.0, offset] @ self.blend
-        moved, log_stiffening, widening = (np.tensordot(shares, change, 1) for change in self.changes)
-        stiffening = np.exp(np.clip(log_stiffening, -2.3, 2.3))
-        state = own._replace(
-            mean=own.mean + moved,
-            sites=Sites.through(eta, own.sites.slope(eta), own.sites.curvature * stiffening),
-            skew=self.skew,
-            fixed_covariance=widening @ own.fixed_covariance @ widening.T,
+    def added(self, point: Point, sign: float = 1.0) -> Point:
+        """A point with the error added to its height and its gradient, or taken away again."""
+        at = self.warp(point.z[None])
+        offset = at.u[0] - self.origin
+        rise, pull = self.rise + offset @ (self.pull + 0.5 * self.bend @ offset), self.pull + self.bend @ offset
+        return replace(point, height=point.height + sign * rise, gradient=point.gradient + sign * pull * at.slopes[0])
+
+    def unmeasured(self, integral: Integral, slack: float) -> list[Point]:
+        """The fewest of a design's points, by the cheap method, at which measurements would span the posterior."""
+        frame = Frame.fitted(self.warp(integral.sample).u, integral.sample_weights)
+        known, offered = (
+            np.column_stack([np.ones(len(u)), frame.standard(u)])
+            for u in (self.places, self.warp(np.array([point.z for point in integral.points])).u)
         )
-        height = point.height + self.rise + offset @ (self.pull + 0.5 * self.bend @ offset)
-        return Point(point.z, height, point.gradient + (self.pull + self.bend @ offset) * at.slopes[0], state)
+        size, chosen = known.shape[1], list[int]()
+        # Far out, the error is no longer the polynomial that it is over the bulk.
+        left = np.flatnonzero(np.square(offered).sum(axis=1) < 4 * size).tolist()
+        inverse = np.linalg.inv(known.T @ known + 1e-3 * np.eye(size))
+        while left and (np.trace(inverse) > slack * _LEVERAGE * size or len(chosen) % 2):
+            solved = offered[left] @ inverse
+            solved /= np.sqrt(1 + (solved * offered[left]).sum(axis=1, keepdims=True))
+            best = int(np.square(solved).sum(axis=1).argmax())
+            chosen.append(left.pop(best))
+            inverse -= np.outer(solved[best], solved[best])
+        return [self.added(integral.points[i], -1.0) for i in chosen]
+
+    def components(self, problem: Problem, points: Sequence[Point]) -> list[Point]:
+        """Points with the error added to their states."""
+        measured = (_changes(before.state, after.state) for before, after in self.pairs)
+        changes = [np.array(change) for change in zip(*measured, strict=True)]
+
+        def adjusted(point: Point) -> Point:
+            own, shares = point.state, np.r_[1.0, self.warp(point.z[None]).u[0] - self.origin] @ self.blend
+            moved, log_stiffening, widening, skew = (np.tensordot(shares, change, 1) for change in changes)
+            eta, stiffening = problem.predictor(own.centre), np.exp(np.clip(log_stiffening, -2.3, 2.3))
+            state = own._replace(
+                mean=own.mean + moved,
+                sites=Sites.through(eta, own.sites.slope(eta), own.sites.curvature * stiffening),
+                skew=skew,
+                fixed_covariance=widening @ own.fixed_covariance @ widening.T,
+            )
+            return replace(point, state=state)
+
+        return spread(adjusted, points, 50.0 * len(problem.offset))
 
 
-def _changes(before: Component, after: Component) -> tuple[Floats, Floats, Floats]:
-    """The move of the means, the log ratio of the sites' curvatures, and the map between the coefficients' spreads."""
+def _changes(before: Component, after: Component) -> tuple[Floats, ...]:
+    """The means' move, the log ratio of the sites' curvatures, the map of the coefficients' spread, and the skew."""
     old, new = before.sites.curvature, after.sites.curvature
     stiffening = np.clip(np.divide(new, old, out=np.ones(len(old)), where=old * new > 0), 0.1, 10)
     roots = [inverse_root(each.fixed_covariance)[0] for each in (after, before)]
-    return after.mean - before.mean, np.log(stiffening), np.linalg.solve(roots[0].T, roots[1].T)
+    return after.mean - before.mean, np.log(stiffening), np.linalg.solve(roots[0].T, roots[1].T), after.skew

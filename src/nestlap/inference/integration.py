@@ -9,7 +9,7 @@ from scipy import special
 from nestlap.arrays import Floats
 from nestlap.inference.approximation import Unsettled
 from nestlap.inference.copula import Copula
-from nestlap.inference.search import Objective, Point, attempt, positive_definite
+from nestlap.inference.search import Objective, Point, attempt, maximise, positive_definite
 from nestlap.inference.sobol import normal_points
 from nestlap.inference.surrogate import Frame, Surrogate, squared_distances
 from nestlap.inference.thinning import thinned, tilted
@@ -17,14 +17,17 @@ from nestlap.inference.warp import Warp
 
 _DEAR = 1e6  # operations in one evaluation
 _HEAVY = 0.002  # a weight in the final sample that is not taken on trust
+_STRIDE = 2.5  # prior sds, the most that a new point lies beyond the known ones
+_FALSE_MODE = 6.0  # a point so much higher shows that the design is around the wrong place
 _MOST_KRIGED = 8  # hyperparameters; beyond them a copula is as accurate, and far cheaper
 _MOST_OBSERVATIONS = 1600  # heights and slopes in the surrogate, whose cost grows with their cube
 _MOST_BATCHES, _LEAST_EFFECTIVE = 8, 8  # of a copula's design, and the effective size that its points must reach
 
 
 class Integral(NamedTuple):
-    """The design's points, their weights and the most central one, and a large sample of the hyperparameters."""
+    """The design, its kept points with their weights and the most central, and a sample of the hyperparameters."""
 
+    visited: list[Point]
     points: list[Point]
     weights: Floats
     typical: int
@@ -32,6 +35,11 @@ class Integral(NamedTuple):
     sample_weights: Floats
     log_integral: float
     converged: bool = True
+
+    @property
+    def covariance(self) -> Floats:
+        root = Frame.fitted(self.sample, self.sample_weights).root
+        return root @ root.T
 
 
 class Explorer(NamedTuple):
@@ -78,20 +86,33 @@ def star(explorer: Explorer, mode: Point, curvature: Floats, radius: float) -> t
 
 def integrate(explorer: Explorer, mode: Point, curvature: Floats, sides: Floats, tolerance: float) -> Integral:
     """Explore a log posterior from near its mode. The clock plays no part, so a fit repeats exactly."""
-    explore = _by_kriging if len(mode.z) <= _MOST_KRIGED else _by_copula
-    return explore(explorer, mode, curvature, Warp(sides, mode.z), tolerance)
-
-
-def _by_kriging(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, tolerance: float) -> Integral:
-    """Start from a star, and add batches where the surrogate may be missing most mass, until that is `tolerance`."""
-    dimension, noise = len(mode.z), explorer.noise
-    points, curvature = star(explorer, mode, curvature, max(np.sqrt(3), 1.1 * np.sqrt(dimension)))
+    if len(mode.z) > _MOST_KRIGED:
+        return _by_copula(explorer, mode, curvature, sides, tolerance)
+    points, curvature = star(explorer, mode, curvature, max(np.sqrt(3), 1.1 * np.sqrt(len(mode.z))))
     frame = gaussian_frame(mode.z + np.linalg.solve(curvature, mode.gradient), curvature)
-    warped = Frame.fitted(warp(frame.sample(256)).u, np.full(256, 1 / 256))
-    surrogate = Surrogate(warp, warped, *_arrays(points), noise)
+    return _by_kriging(explorer, points, frame.sample(256), np.full(256, 1 / 256), sides, tolerance)
+
+
+def resumed(explorer: Explorer, earlier: Integral, sides: Floats, tolerance: float) -> Integral:
+    """Explore a log posterior again, after a small change that the visited points already have."""
+    if len(sides) > _MOST_KRIGED:
+        return _by_copula(explorer, _top(earlier.visited), np.linalg.inv(earlier.covariance), sides, tolerance)
+    return _by_kriging(explorer, list(earlier.visited), earlier.sample, earlier.sample_weights, sides, tolerance)
+
+
+def _top(points: Sequence[Point]) -> Point:
+    return max(points, key=lambda point: point.height)
+
+
+def _by_kriging(
+    explorer: Explorer, points: list[Point], guess: Floats, masses: Floats, sides: Floats, tolerance: float
+) -> Integral:
+    """Add batches where the surrogate may be missing most mass, until that is `tolerance`. The first point is the mode."""
+    dimension, noise, warp, frame = len(sides), explorer.noise, Warp(sides, points[0].z), Frame.fitted(guess, masses)
+    surrogate = Surrogate(warp, Frame.fitted(warp(guess).u, masses), *_arrays(points), noise)
     most = min(12 + 30 * dimension, _MOST_OBSERVATIONS // (dimension + 1))
     # A posterior that is wide beside its prior is seldom as Gaussian as a few points make it look.
-    suspicion = 4 * len(points) * np.linalg.norm(frame.root, axis=1).max()
+    suspicion = 4 * (2 * dimension + 1) * np.linalg.norm(frame.root, axis=1).max()
     sample, change = surrogate.sample(1024), 1.0
     while True:
         surrogate = Surrogate(warp, Frame.fitted(sample.u, sample.weights), *_arrays(points), noise)
@@ -102,7 +123,13 @@ def _by_kriging(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, 
         # Where points are dear, a last batch that changed little outweighs some of the surrogate's cautious doubt.
         if missing < tolerance * (4 if change < 0.4 * tolerance else 1):
             break
-        points += explorer.visit(points, frame, wanted)
+        known = _arrays(points)[0]
+        points += explorer.visit(points, frame, wanted.clip(known.min(axis=0) - _STRIDE, known.max(axis=0) + _STRIDE))
+        if _top(points).height > points[0].height + _FALSE_MODE:
+            ascent = maximise(
+                explorer.objective, _top(points), np.linalg.inv(frame.root @ frame.root.T), 0.01, 3 * noise
+            )
+            return integrate(explorer, ascent.point, ascent.curvature, sides, tolerance)
         surrogate = Surrogate(warp, surrogate.frame, *_arrays(points), noise)
         sample, change = surrogate.sample(1024), surrogate.change(sample) if explorer.work > _DEAR else 1.0
     count = 2048 if dimension == 1 else 8192
@@ -121,12 +148,12 @@ def _by_kriging(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, 
     most_kept = int(min(48, 2e8 / explorer.work))
     kept, weights = thinned(standard, warped.standard(sample.u), sample.weights, max(most_kept, 2 * dimension + 1))
     typical = int((standard[kept] ** 2).sum(axis=1).argmin())
-    return Integral([points[i] for i in kept], weights, typical, sample.z, sample.weights, sample.log_integral)
+    return Integral(points, [points[i] for i in kept], weights, typical, sample.z, sample.weights, sample.log_integral)
 
 
-def _by_copula(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, tolerance: float) -> Integral:
+def _by_copula(explorer: Explorer, mode: Point, curvature: Floats, sides: Floats, tolerance: float) -> Integral:
     """Draw each batch from a copula fitted to the gradients so far. The batches together are an importance sample."""
-    dimension, marks = len(mode.z), np.array([[-2.0], [0.0], [2.0]])
+    dimension, marks, warp = len(mode.z), np.array([[-2.0], [0.0], [2.0]]), Warp(sides, mode.z)
     frame = gaussian_frame(mode.z + np.linalg.solve(curvature, mode.gradient), curvature)
     copulas = [Copula.gaussian(frame.centre, frame.root @ frame.root.T)]
     pairs, points = dimension + (8 if explorer.work > _DEAR else 24), list[Point]()
@@ -142,4 +169,6 @@ def _by_copula(explorer: Explorer, mode: Point, curvature: Floats, warp: Warp, t
     weights = tilted(tempered[-len(batch) :] + 1e-12, np.hstack([scores, 0.5 * (scores**2 - 1)]))
     sample, typical = copulas[-1].sample(normal_points(4096, dimension)), int((scores**2).sum(axis=1).argmin())
     found = np.square(special.softmax(ratios)).sum() < 1 / _LEAST_EFFECTIVE
-    return Integral(batch, weights, typical, sample, np.full(4096, 1 / 4096), special.logsumexp(ratios), bool(found))
+    return Integral(
+        points, batch, weights, typical, sample, np.full(4096, 1 / 4096), special.logsumexp(ratios), bool(found)
+    )

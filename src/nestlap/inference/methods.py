@@ -66,7 +66,14 @@ class Discrepancy(NamedTuple):
     means: float  # the move of coefficients and predictors, in posterior sds
     sds: float  # the relative change in their sds
     log_evidence: float
-    constant: bool  # whether it changes so little over the posterior that one measurement can be carried to all of it
+    pull: Floats  # the change in the gradient
+
+    def constant(self, covariance: Floats) -> bool:
+        """Whether it changes so little over a posterior that one measurement can be carried to all of it."""
+        # An error changes by about itself over one prior sd, and so by its share `width` over one posterior sd.
+        width = np.sqrt(covariance.diagonal()).max(initial=0.04)
+        drift, shift = np.linalg.norm(self.pull * covariance.diagonal()), self.hyperparameters
+        return bool(drift < 0.06 and shift < 3 and self.means * width < 0.04 and self.sds * max(width, 0.1) < 0.015)
 
     def __str__(self) -> str:
         return (
@@ -94,8 +101,4 @@ def discrepancy(rough: Point, fine: Point, covariance: Floats) -> Discrepancy:
     sd, moved, pull = np.sqrt(variances(fine.state)), fine.state.mean - rough.state.mean, fine.gradient - rough.gradient
     means = worst(np.concatenate([moved[problem.fixed], problem.design @ moved]) / sd)
     sds, shift = worst(np.sqrt(variances(rough.state)) / sd - 1), float(np.sqrt(pull @ covariance @ pull))
-    # An error changes by about itself over one prior sd, and so by its share `width` over one posterior sd.
-    width = np.sqrt(covariance.diagonal()).max(initial=0.04)
-    drift = np.linalg.norm(pull * covariance.diagonal())
-    constant = bool(drift < 0.06 and shift < 3 and means * width < 0.04 and sds * max(width, 0.1) < 0.015)
-    return Discrepancy(shift, means, sds, abs(fine.height - rough.height), constant)
+    return Discrepancy(shift, means, sds, abs(fine.height - rough.height), pull)
