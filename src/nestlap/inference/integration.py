@@ -107,7 +107,7 @@ def _top(points: Sequence[Point]) -> Point:
 def _by_kriging(
     explorer: Explorer, points: list[Point], guess: Floats, masses: Floats, sides: Floats, tolerance: float
 ) -> Integral:
-    """Add batches where the surrogate may be missing most mass, until that is `tolerance`. The first point is the mode."""
+    """Add to points that begin with the mode, where the surrogate may miss most mass, until that is `tolerance`."""
     dimension, noise, warp, frame = len(sides), explorer.noise, Warp(sides, points[0].z), Frame.fitted(guess, masses)
     surrogate = Surrogate(warp, Frame.fitted(warp(guess).u, masses), *_arrays(points), noise)
     most = min(12 + 30 * dimension, _MOST_OBSERVATIONS // (dimension + 1))
@@ -120,8 +120,10 @@ def _by_kriging(
         if batch < 2:
             break
         wanted, missing = surrogate.least_known(batch, suspicion / len(points))
-        # Where points are dear, a last batch that changed little outweighs some of the surrogate's cautious doubt.
-        if missing < tolerance * (4 if change < 0.4 * tolerance else 1):
+        # Where points are dear, the surrogate's doubt is discounted: it falls far more slowly than the error does
+        # as a design grows long, and a last batch that changed little outweighs some of it.
+        allowed = tolerance * max(1.0, (explorer.work > _DEAR) * len(points) / (8 * dimension)) ** 2
+        if missing < allowed * (4 if change < 0.4 * allowed else 1):
             break
         known = _arrays(points)[0]
         points += explorer.visit(points, frame, wanted.clip(known.min(axis=0) - _STRIDE, known.max(axis=0) + _STRIDE))
