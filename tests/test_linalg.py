@@ -110,6 +110,10 @@ def test_a_wide_root_equals_dense_algebra(ridge, served, monkeypatch):
     np.testing.assert_allclose(root @ root.T, inverse, atol=atol)
     np.testing.assert_allclose(factor.inverse[structure.diagonal], inverse.diagonal(), rtol=1e-3)
     np.testing.assert_allclose(factor.row_variances()[:500], (A[:500] @ inverse * A[:500]).sum(axis=1), rtol=1e-3)
+    monkeypatch.setattr("nestlap.linalg.factor._LARGE", 0)
+    first = factor.inverse[structure.diagonal]
+    factor.forget_inverse()
+    np.testing.assert_allclose(factor.inverse[structure.diagonal], first, rtol=1e-12)
 
 
 def test_a_chain_has_little_fill():

@@ -120,24 +120,29 @@ class Bayes:
         spread = np.sqrt(np.linalg.inv(self.curvature).diagonal())
         return mode.z + spread * (spread > _WIDE)
 
+    def _laplace_at(self, z: Floats) -> Point:
+        if not self.spiky and (z == self.mode.z).all():
+            return self.mode
+        return self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
+
     def _compared(
         self, groupings: Sequence[Ints | None], forced: bool
     ) -> tuple[list[tuple[Method, Point]], Discrepancy]:
         """The methods that may serve, from cheap to accurate, at one place; and how far off Laplace is."""
-        z, plain = self._probe(self.mode), self.mode
-        if self.spiky or (z != plain.z).any():
-            plain = self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
+        z, covariance = self._probe(self.mode), np.linalg.inv(self.curvature)
+        options = [(LAPLACE, plain := self._laplace_at(z))]
         propagated = propagate(plain.state.prior, (self.best if self.spiky else plain.state).sites)
-        refined = self._with_prior(z, propagated.approximation)
-        covariance = np.linalg.inv(self.curvature)
-        error, options = discrepancy(plain, refined, covariance), [(LAPLACE, plain)]
-        if (
-            forced or self.spiky or not error.constant(covariance)
-        ):  # the corrections are then measured near EP's own mode
+        error = discrepancy(plain, self._with_prior(z, propagated.approximation), covariance)
+        if forced or self.spiky or not error.constant(covariance):  # the corrections are then measured near EP's mode
+            # Each of these holds a factor, so each goes as soon as it has served.
+            start, options = [self._with_prior(z, propagated.approximation)], []
+            del plain, propagated
             # Laplace's curvature is no guide where its mode is far off, as on the plateau near an sd of zero.
-            mode, self.curvature, _ = maximise(self._by_propagation, refined, self._information, 0.1, 0.03)
-            z, options = self._probe(mode), []
+            mode, self.curvature, _ = maximise(self._by_propagation, start.pop(), self._information, 0.1, 0.03)
+            z, mode = self._probe(mode), _light(mode)
             propagated = propagate(Prior(self.problem, self.chart.values(z)), mode.state.sites)
+            if not (forced or self.spiky) and error.steady(covariance):  # it was only measured too far away
+                options = [(LAPLACE, self._laplace_at(z))]
         options += [(method, self._with_prior(z, found)) for method, found in with_corrections(propagated, groupings)]
         return options, error
 
@@ -171,9 +176,9 @@ class Bayes:
                 carriage, integral = self._remeasured(method, carriage, integral, tolerance)
         else:
             integral = _single(start, np.zeros((1, 0)), start.height)
-        if carriage:
-            integral = integral._replace(points=carriage.carried.components(self.problem, integral.points))
-        return self._summarised(integral, method.backend, reason, converged and integral.converged)
+        posterior = self._summarised(integral, method.backend, reason, converged and integral.converged)
+        z = np.array([point.z for point in integral.points])
+        return carriage.carried.adjusted(self.problem, posterior, z) if carriage else posterior
 
     def _remeasured(
         self, method: Method, carriage: _Carriage, integral: Integral, tolerance: float

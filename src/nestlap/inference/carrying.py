@@ -1,15 +1,16 @@
 """Carry a cheap method's error, measured against a dear one at a few points, to the whole posterior."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import iadd
 
 import numpy as np
 
 from nestlap.arrays import Floats
-from nestlap.inference.approximation import Sites
 from nestlap.inference.covariance import inverse_root
 from nestlap.inference.integration import Integral
-from nestlap.inference.posterior import Component
+from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Problem
 from nestlap.inference.search import Objective, Point
 from nestlap.inference.surrogate import Frame
@@ -75,29 +76,29 @@ class Carried:
             inverse -= np.outer(solved[best], solved[best])
         return [self.added(integral.points[i], -1.0) for i in chosen]
 
-    def components(self, problem: Problem, points: Sequence[Point]) -> list[Point]:
-        """Points with the error added to their states."""
-        measured = (_changes(before.state, after.state) for before, after in self.pairs)
-        changes = [np.array(change) for change in zip(*measured, strict=True)]
+    def adjusted(self, problem: Problem, posterior: Posterior, z: Floats) -> Posterior:
+        """A posterior of the cheap method's components at rows of z, with the error added in place."""
+        changes = [_changes(before.state, after.state) for before, after in self.pairs]
+        shares = np.column_stack([np.ones(len(z)), self.warp(z).u - self.origin]) @ self.blend
 
-        def adjusted(point: Point) -> Point:
-            own, shares = point.state, np.r_[1.0, self.warp(point.z[None]).u[0] - self.origin] @ self.blend
-            moved, log_stiffening, widening, skew = (np.tensordot(shares, change, 1) for change in changes)
-            eta, stiffening = problem.predictor(own.centre), np.exp(np.clip(log_stiffening, -2.3, 2.3))
-            state = own._replace(
-                mean=own.mean + moved,
-                sites=Sites.through(eta, own.sites.slope(eta), own.sites.curvature * stiffening),
-                skew=skew,
-                fixed_covariance=widening @ own.fixed_covariance @ widening.T,
-            )
-            return replace(point, state=state)
+        def blended(parts: Iterable[Floats], point: int) -> Floats:
+            return reduce(iadd, (share * part for share, part in zip(shares[point], parts, strict=True)))
 
-        return spread(adjusted, points, 50.0 * len(problem.offset))
+        def adjust(point: int) -> None:
+            moved, log_stiffening, widening = (blended(parts, point) for parts in zip(*changes, strict=True))
+            added = posterior.site_curvature[point] * np.expm1(log_stiffening.clip(-2.3, 2.3))
+            posterior.site_curvature[point] += added
+            posterior.site_linear[point] += added * problem.predictor(posterior.centres[point])  # the centre stays
+            posterior.means[point] += moved
+            posterior.fixed_covariances[point] = widening @ posterior.fixed_covariances[point] @ widening.T
+
+        spread(adjust, range(len(z)), 50.0 * len(problem.offset))
+        return replace(posterior, skew=blended((after.state.skew for _, after in self.pairs), posterior.typical))
 
 
 def _changes(before: Component, after: Component) -> tuple[Floats, ...]:
-    """The means' move, the log ratio of the sites' curvatures, the map of the coefficients' spread, and the skew."""
+    """The move of the means, the log ratio of the sites' curvatures, and the map between the coefficients' spreads."""
     old, new = before.sites.curvature, after.sites.curvature
     stiffening = np.clip(np.divide(new, old, out=np.ones(len(old)), where=old * new > 0), 0.1, 10)
     roots = [inverse_root(each.fixed_covariance)[0] for each in (after, before)]
-    return after.mean - before.mean, np.log(stiffening), np.linalg.solve(roots[0].T, roots[1].T), after.skew
+    return after.mean - before.mean, np.log(stiffening), np.linalg.solve(roots[0].T, roots[1].T)

@@ -67,13 +67,18 @@ class Discrepancy(NamedTuple):
     sds: float  # the relative change in their sds
     log_evidence: float
     pull: Floats  # the change in the gradient
+    distance: float  # from the better one's mode, in posterior sds
 
     def constant(self, covariance: Floats) -> bool:
-        """Whether it changes so little over a posterior that one measurement can be carried to all of it."""
+        """Whether this one measurement can be carried to all of a posterior."""
+        return self.steady(covariance) and min(self.hyperparameters, self.distance) < 3
+
+    def steady(self, covariance: Floats) -> bool:
+        """Whether it changes little over the width of a posterior."""
         # An error changes by about itself over one prior sd, and so by its share `width` over one posterior sd.
         width = np.sqrt(covariance.diagonal()).max(initial=0.04)
-        drift, shift = np.linalg.norm(self.pull * covariance.diagonal()), self.hyperparameters
-        return bool(drift < 0.06 and shift < 3 and self.means * width < 0.04 and self.sds * max(width, 0.1) < 0.015)
+        drift = np.linalg.norm(self.pull * covariance.diagonal())
+        return bool(drift < 0.06 and self.means * width < 0.04 and self.sds * max(width, 0.1) < 0.015)
 
     def __str__(self) -> str:
         return (
@@ -101,4 +106,5 @@ def discrepancy(rough: Point, fine: Point, covariance: Floats) -> Discrepancy:
     sd, moved, pull = np.sqrt(variances(fine.state)), fine.state.mean - rough.state.mean, fine.gradient - rough.gradient
     means = worst(np.concatenate([moved[problem.fixed], problem.design @ moved]) / sd)
     sds, shift = worst(np.sqrt(variances(rough.state)) / sd - 1), float(np.sqrt(pull @ covariance @ pull))
-    return Discrepancy(shift, means, sds, abs(fine.height - rough.height), pull)
+    distance = float(np.sqrt(fine.gradient @ covariance @ fine.gradient))
+    return Discrepancy(shift, means, sds, abs(fine.height - rough.height), pull, distance)

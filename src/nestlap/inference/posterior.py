@@ -8,6 +8,7 @@ import numpy as np
 
 from nestlap.arrays import Floats
 from nestlap.inference.approximation import Approximation, Sites
+from nestlap.workers import spread
 
 
 class Component(NamedTuple):
@@ -79,12 +80,10 @@ class Posterior:
     @classmethod
     def of(cls, components: Sequence[Component], **rest: Any) -> "Posterior":
         """Stack components."""
-        return cls(
-            values=np.array([each.values for each in components]),
-            centres=np.array([each.centre for each in components]),
-            means=np.array([each.mean for each in components]),
-            site_linear=np.array([each.sites.linear for each in components]),
-            site_curvature=np.array([each.sites.curvature for each in components]),
-            fixed_covariances=np.array([each.fixed_covariance for each in components]),
-            **rest,
+        fields = (
+            (c.values, c.centre, c.mean, c.sites.linear, c.sites.curvature, c.fixed_covariance) for c in components
         )
+        work = 10.0 * len(components) * len(components[0].sites.linear)
+        names = "values", "centres", "means", "site_linear", "site_curvature", "fixed_covariances"
+        stacks: list[Any] = spread(np.array, zip(*fields, strict=True), work)
+        return cls(**dict(zip(names, stacks, strict=True)), **rest)

@@ -88,6 +88,7 @@ def _sweep(prior: Prior, sites: Sites, tolerance: float, least_curvature: float)
         miss = np.array([moments.mean, excess]) / np.sqrt(np.maximum(curvature * here.sd**2, 0.01))
         if shift @ force + 0.5 * miss[1] @ miss[1] < tolerance:
             break
+        here.covariance.factor.forget_inverse()
         if last is not None:  # Aitken's relaxation, which damps an oscillation as much as it needs
             change = last - miss
             relaxed = damping * np.vdot(last, change) / (np.vdot(change, change) + 1e-300)
@@ -105,6 +106,7 @@ def _sweep(prior: Prior, sites: Sites, tolerance: float, least_curvature: float)
     # The evidence is stationary in the sites, so its gradient has no implicit term.
     score = prior.score(prior.covariances(here.covariance), here.centre, shift)
     gradient, skew = np.concatenate([score, moments.score.sum(axis=1)]), moments.third / here.sd**3
+    here.covariance.factor.forget_inverse()
     found = Approximation(
         prior, log_evidence, gradient, here.centre, here.centre + shift, here.sites, here.covariance, skew
     )

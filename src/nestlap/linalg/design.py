@@ -98,14 +98,20 @@ class Design:
 
     def __matmul__(self, x: Floats) -> Floats:
         if x.ndim > 1 and 0 < x.shape[1] <= _FEW and worth_a_thread(self._work):
-            return np.array([self @ column for column in x.T]).T
+            product = np.empty((x.shape[1], self.shape[0]))
+            for column, out in zip(x.T, product, strict=True):
+                self._times(column, out)
+            return product.T
         if x.ndim > 1:
             product = self.sparse @ x
             product += self.dense @ x[self.border]
             return product
-        product, vectors = np.empty(self.shape[0]), (np.require(x, float, ["C", "W"]), x[self.border])
-        halves(partial(_times, *self._rows, *vectors, product), self.shape[0], self._work)
-        return product
+        return self._times(x, np.empty(self.shape[0]))
+
+    def _times(self, x: Floats, out: Floats) -> Floats:
+        vectors = np.require(x, float, ["C", "W"]), x[self.border]
+        halves(partial(_times, *self._rows, *vectors, out), self.shape[0], self._work)
+        return out
 
     def transpose_times(self, v: Floats) -> Floats:
         """Aᵀ v, for a vector or a matrix."""

@@ -1,6 +1,7 @@
 """A Cholesky factor, and what can be read from it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -100,8 +101,10 @@ class Factor:
     def __init__(self, analysis: Analysis, panels: Floats, series: Series | None = None) -> None:
         self._analysis, self._series = analysis, series
         self._inverse: Floats | None = None
+        self._row_variances: Floats | None = None
         self._starts = analysis.layout.starts[: len(analysis.layout.starts) - (series is not None)]
         self._panels = panels[: self._starts[-1, 2]].copy() if series else panels
+        self._unused = [panels] if series else []  # a series reads no panel, so its first inverse takes these
         factorised = analysis.diagonal[analysis.order[: self._starts[-1, 0]]] if series else analysis.diagonal
         self.log_det = 2 * float(np.log(panels[factorised]).sum()) + (series.log_det if series else 0.0)
         if not np.isfinite(self.log_det):
@@ -154,7 +157,7 @@ class Factor:
         """H⁻¹ on the factor's pattern, in the same panels."""
         if self._inverse is None:  # before Python 3.12, all of a class's cached properties wait on one lock
             analysis = self._analysis
-            panels = np.zeros(analysis.layout.starts[-1, 2]) if self._series else np.empty(len(self._panels))
+            panels = self._with_schur(self._series) if self._series else np.empty(len(self._panels))
             whole = self._starts[analysis.looped, 2]
             panels[whole : len(self._panels)] = self._panels[whole:]
 
@@ -169,14 +172,24 @@ class Factor:
             self._inverse = panels
         return self._inverse
 
+    def _with_schur(self, series: Series) -> Floats:
+        """Panels of which the last holds the matrix that a series stands for."""
+        with suppress(IndexError):
+            return self._unused.pop()
+        panels = np.zeros(self._analysis.layout.starts[-1, 2])
+        series.parts.write(self._analysis.root(panels))
+        return panels
+
     def forget_inverse(self) -> None:
         """Free a large selected inverse, which is computed again if it is needed."""
         if self._analysis.layout.starts[-1, 2] > _LARGE:
             self._inverse = None
 
     def row_variances(self) -> Floats:
-        """diag(A H⁻¹ Aᵀ) for the design that the pattern was analysed with."""
-        return self._analysis.gram.variances(self.inverse)
+        """diag(A H⁻¹ Aᵀ) for the design that the pattern was analysed with, which the caller must not change."""
+        if self._row_variances is None:
+            self._row_variances = self._analysis.gram.variances(self.inverse)
+        return self._row_variances
 
     def quadratic_forms(self, design: Design) -> Floats:
         """diag(A H⁻¹ Aᵀ) for any rows, within the pattern or not."""

@@ -9,7 +9,7 @@ from nestlap.arrays import Floats, Ints
 from nestlap.compiled import kernel
 from nestlap.linalg.layout import Layout
 from nestlap.linalg.ordering import Graph
-from nestlap.workers import spread
+from nestlap.workers import halves, spread
 
 _WIDE = 3000  # columns, past which a dense factor takes seconds
 _SCATTER = 100  # the cost of one product in B Bᵀ, where a dense factor costs the cube of its columns
@@ -55,7 +55,7 @@ class Schur(NamedTuple):
         first, _, entry = starts[-2]
         nodes, owners = order[first:], owners[:first]
         lengths = np.add.reduceat(rows >= first, starts[:-1, 1])[owners]
-        if _SCATTER * lengths @ (lengths + 0.0) > width**3 or 8 * border > width:
+        if _SCATTER * lengths @ (lengths + 0.0) > width**3 or 8 * border > width or lengths.sum() >= 2**31:
             return None
         links = sparse.csr_array((np.ones(len(graph.neighbours), dtype=bool), *graph[::-1]), shape=(len(order),) * 2)
         ends = sparse.vstack([sparse.csr_array((width - border, width)), sparse.csr_array(np.ones((border, width)))])
@@ -66,10 +66,10 @@ class Schur(NamedTuple):
         i, j = np.repeat(np.arange(width), np.diff(own.indptr)), own.indices.astype(np.intp)
         own.data = entry + width * np.minimum(i, j) + np.maximum(i, j)
 
-        pointers = np.concatenate([[0], lengths.cumsum()])
+        pointers = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         back = np.arange(pointers[-1]) - np.repeat(pointers[1:], lengths)  # from the end of each column
         stops = starts[owners, 2] + (np.arange(1, first + 1) - starts[owners, 0]) * np.diff(starts[:, 1])[owners]
-        local = rows[np.repeat(starts[owners + 1, 1], lengths) + back] - first
+        local = rows[np.repeat(starts[owners + 1, 1], lengths) + back] - np.int32(first)
         by_column = sparse.csr_array((np.repeat(stops, lengths) + back, local, pointers), shape=(first, width))
         return cls(own, by_column.T.tocsr(), by_column)
 
@@ -77,18 +77,17 @@ class Schur(NamedTuple):
         """The values, from panels of which all but the last are factorised, and have left that untouched."""
         return Schur(*(sparse.csr_array((panels[m.data], m.indices, m.indptr), shape=m.shape) for m in self))
 
-    def scaled(self, scale: Floats) -> "Schur":
-        """diag(scale) S diag(scale)."""
-        own, by_row, by_column = (each.copy() for each in self)
-        for matrix in own, by_row:
-            matrix.data *= np.repeat(scale, np.diff(matrix.indptr))
-        for matrix in own, by_column:
-            matrix.data *= scale[matrix.indices]
-        return Schur(own, by_row, by_column)
-
     def times(self, x: Floats) -> Floats:
         """S x."""
-        return self.own @ x - self.by_row @ (self.by_column @ x)
+        whole = self.by_column
+
+        def of_columns(first: int, stop: int) -> Floats:
+            pointers, own = whole.indptr[first : stop + 1], slice(whole.indptr[first], whole.indptr[stop])
+            parts = whole.data[own], whole.indices[own], pointers - pointers[0]
+            some = sparse.csr_array(parts, shape=(stop - first, len(x)))
+            return some.T @ (some @ x)
+
+        return self.own @ x - sum(halves(of_columns, whole.shape[0], 20.0 * whole.nnz))
 
     def write(self, lower: Floats) -> None:
         """Write S into a lower triangle in Fortran's order, which is zero outside H's pattern."""

@@ -19,7 +19,7 @@ from nestlap.workers import spread
 ERROR = 0.01  # the most that a log-determinant may be off
 _DIRECTIONS, _PROBES = 5, 8
 _MOST_FOURTH_POWER = 0.02  # tr(R⁴), which bounds what the series leave out
-_RUN = 128  # columns in one task
+_RUN = 32  # columns in one task
 
 
 @kernel
@@ -111,16 +111,18 @@ class Series:
         return self.scale * (strong + self._projected(self._power(noise, -0.5)))
 
     def invert(self, lower: Floats) -> None:
-        """Overwrite zeros with the inverse of S, in which M⁻¹ is I + R and the diagonal of R²."""
+        """Overwrite S with its inverse, in which M⁻¹ is I + R and the diagonal of R²."""
         a, solved = self.u / self.strengths, self._power(self.b, -1.0, 1e-2)
         cross = a @ (self.b.T @ solved + np.diag(self.strengths)) / 2 - solved
         left = np.asfortranarray(self.scale * np.hstack([self.b / self.strengths, -self.u, a, cross]))
         right = np.asfortranarray(self.scale * np.hstack([self.b, self.u, cross, a]))
-        self.parts.scaled(self.scale[:, 0] ** 2).write(lower)
-        lower[np.diag_indices_from(lower)] -= (2 + self.squares) * self.scale[:, 0] ** 2
+        weights = self.scale[:, 0] ** 2
+        lower[np.diag_indices_from(lower)] -= (2 + self.squares) / weights
 
-        def add_low_rank(first: int) -> None:
+        def of_columns(first: int) -> None:
             block = lower[first:, first : first + _RUN]
+            block *= weights[first:, None]
+            block *= weights[first : first + _RUN]
             call("dgemm", b"NT", *block.shape, left.shape[1], 1.0, left[first:], right[first:], -1.0, block)
 
-        spread(add_low_rank, range(0, len(lower), _RUN), np.inf)
+        spread(of_columns, range(0, len(lower), _RUN), np.inf)
