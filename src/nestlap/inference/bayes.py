@@ -16,7 +16,7 @@ from nestlap.inference.methods import LAPLACE, PROPAGATION, Discrepancy, Method,
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.propagation import propagate
-from nestlap.inference.search import Chart, Objective, Point, attempt, highest, maximise
+from nestlap.inference.search import Chart, Objective, Point, attempt, highest, leeway, maximise
 from nestlap.inference.warp import Warp
 from nestlap.linalg import NotPositiveDefinite
 from nestlap.parameters import Parameter
@@ -59,7 +59,8 @@ class Bayes:
         self.problem, self.workers, self.asked, self.chart = problem, workers, mode, Chart(parameters, priors=True)
 
         def by_laplace(z: Floats, near: Point) -> Point:
-            return self._point(z, lambda prior: laplace(prior, near.state.centre, near.state.covariance))
+            start, stale = near.state.centre, near.state.covariance
+            return self._point(z, partial(laplace, start=start, stale=stale, tolerance=1e-6 + leeway(z, near)))
 
         first, objective, noise = self._point(self.chart.start, laplace), by_laplace, 0.0
         # Where the likelihood is not log-concave, Laplace's determinant can vanish: a spike to lure a search.

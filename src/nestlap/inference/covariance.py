@@ -16,7 +16,7 @@ _TIE = 1e-3  # an anchor's tie, as a share of its diagonal: firm enough to facto
 def pair_products(rows: Ints, columns: Ints, vectors: Floats, signs: Floats, out: Floats) -> None:
     """Add the entries of ``vectors @ diag(signs) @ vectors.T`` at the listed places."""
     for place in range(len(rows)):
-        i, j, total = rows[place], columns[place], 0.0
+        i, j, total = np.uint64(rows[place]), np.uint64(columns[place]), 0.0
         for k in range(len(signs)):
             total += signs[k] * vectors[i, k] * vectors[j, k]
         out[place] += total

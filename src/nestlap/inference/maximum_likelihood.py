@@ -17,7 +17,7 @@ from nestlap.inference.approximation import Approximation
 from nestlap.inference.laplace import average_information, laplace
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
-from nestlap.inference.search import Chart, Point, attempt, highest, maximise
+from nestlap.inference.search import Chart, Point, attempt, highest, leeway, maximise
 from nestlap.inference.surrogate import Frame
 from nestlap.parameters import Parameter
 from nestlap.workers import Workers
@@ -52,7 +52,8 @@ class MaximumLikelihood:
         tilt = np.zeros(self.problem.size)
         tilt[self.tilted] = z[self.hyper.stop :]
         start, stale = (near.state.centre, near.state.covariance) if near else (None, None)
-        found = laplace(Prior(self.problem, self.chart.values(z[self.hyper])), start, stale, tilt, tolerance=1e-9)
+        tolerance = 1e-9 + (leeway(z, near) if near else 0.0)
+        found = laplace(Prior(self.problem, self.chart.values(z[self.hyper])), start, stale, tilt, tolerance)
         by_hyper = found.gradient[self.chart.free] * self.chart.slopes(z[self.hyper])
         return Point(z, found.log_evidence, np.append(by_hyper, (found.mean - found.centre)[self.tilted]), found)
 

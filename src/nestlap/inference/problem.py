@@ -20,7 +20,7 @@ from nestlap.workers import halves, runs
 def symmetric_times(rows: Ints, columns: Ints, entries: Floats, x: Floats, out: Floats) -> None:
     """Add M x, for a symmetric M given by its lower triangle."""
     for place in range(len(rows)):
-        i, j = rows[place], columns[place]
+        i, j = np.uint64(rows[place]), np.uint64(columns[place])
         out[i] += entries[place] * x[j]
         if i != j:
             out[j] += entries[place] * x[i]
@@ -157,7 +157,7 @@ class Prior:
             values[structure.diagonal[problem.maximised]] = 1.0
         else:
             values = problem.gram(curvature)
-            values[problem.positions] += self.entries
+            np.add.at(values, problem.positions, self.entries)  # which, unlike +=, makes one pass
         return Covariance.factorise(structure, values, problem.constraints, problem.anchors)
 
     def covariances(self, covariance: Covariance) -> Floats:

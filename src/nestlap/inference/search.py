@@ -68,6 +68,12 @@ class Ascent(NamedTuple):
     converged: bool
 
 
+def leeway(z: Floats, near: Point) -> float:
+    """How roughly the nodes' mode may be found at a search's next z, as a squared distance in posterior sds."""
+    promised = float(near.gradient @ (z - near.z))
+    return 1e-3 * promised if promised > 10 else 0.0
+
+
 def attempt(objective: Objective, z: Floats, near: Point) -> Point | None:
     """The objective at z, or None where arithmetic cannot reach it."""
     try:

@@ -27,6 +27,7 @@ def _routine(library: str, name: str, arguments: int) -> Any:
 
 potrf, potri = _routine("lapack", "dpotrf", 5), _routine("lapack", "dpotri", 5)
 trsm, syrk = _routine("blas", "dtrsm", 11), _routine("blas", "dsyrk", 10)
+trsv, gemv = _routine("blas", "dtrsv", 8), _routine("blas", "dgemv", 11)
 symm, gemm = _routine("blas", "dsymm", 12), _routine("blas", "dgemm", 13)
 
 # Byte offsets in the scratch array. Its first five entries are a panel's sizes and LAPACK's status.

@@ -38,7 +38,7 @@ class Cholmod:
         size = len(self._pattern[1]) - 1
         return sparse.csc_matrix((panels[self._places], *self._pattern), shape=(size, size))
 
-    def __call__(self, analysis: Analysis, panels: Floats) -> None:
+    def __call__(self, analysis: Analysis, panels: Floats) -> tuple[float, None]:
         try:
             with self._lock:  # the factors of one analysis share CHOLMOD's workspace
                 lower = self._symbolic.cholesky(self._matrix(panels)).L().tocoo()
@@ -49,3 +49,4 @@ class Cholmod:
         positions(*analysis.layout, lower.row.astype(np.int32), lower.col.astype(np.int32), places)
         panels[:] = 0.0
         panels[places] = lower.data
+        return 2 * np.log(lower.diagonal()).sum(), None

@@ -16,7 +16,7 @@ from nestlap.linalg.gram import Gram
 from nestlap.linalg.layout import Branches, Layout
 from nestlap.linalg.schur import Schur
 from nestlap.linalg.series import Series
-from nestlap.linalg.substitution import quadratic_forms, substitute
+from nestlap.linalg.substitution import put, quadratic_forms, substitute
 from nestlap.linalg.supernodal import cholesky, invert
 from nestlap.workers import halves, private, together, worth_a_thread
 
@@ -68,47 +68,48 @@ class Analysis(NamedTuple):
             together(partial(run, 0, middle), partial(run, middle, trunk), work)
 
 
-def factorise(analysis: Analysis, panels: Floats) -> Series | None:
-    """Overwrite a matrix with its factor. A wide last panel that a series can serve is left to that."""
+def factorise(analysis: Analysis, panels: Floats) -> tuple[float, Series | None]:
+    """Overwrite a matrix with its factor, and give its log-determinant, or NaN.
+
+    A wide last panel that a series can serve is left to that.
+    """
     (starts, rows, owners), count = analysis.layout, analysis.looped
     reach, _, end = starts[-2 if analysis.schur else -1]
     work = analysis.branches.work - 6.0 * (end - starts[analysis.branches.trunk, 2])
-    middle, trunk = analysis.split(count, work)
+    (middle, trunk), log_det = analysis.split(count, work), 0.0
 
-    def run(first: int, stop: int, own: Floats = panels, apart: Floats = panels) -> None:
-        if not cholesky(starts, rows, owners[:reach], own, apart, *analysis.workspace(), False, first, stop):
-            raise NotPositiveDefinite
+    def run(first: int, stop: int, own: Floats = panels, apart: Floats = panels) -> float:
+        return cholesky(starts, rows, owners[:reach], own, apart, *analysis.workspace(), False, first, stop)
 
-    def second_branch() -> Floats:
+    def second_branch() -> tuple[float, Floats]:
         apart = np.zeros(end - starts[trunk, 2])  # both branches add to the trunk
-        run(middle, trunk, panels[: starts[trunk, 2]], apart)
-        return apart
+        return run(middle, trunk, panels[: starts[trunk, 2]], apart), apart
 
     if trunk:
-        apart = together(partial(run, 0, middle), second_branch, work)[1]
+        log_det, (second, apart) = together(partial(run, 0, middle), second_branch, work)
         panels[starts[trunk, 2] : end] += apart
-    run(trunk, count)
-    if analysis.schur and (series := Series(analysis.schur.read(panels), analysis.root(panels))).accurate:
-        return series
-    if count < len(starts) - 1 and not dense.cholesky(analysis.root(panels)):
-        raise NotPositiveDefinite
-    return None
+        log_det += second
+    log_det += run(trunk, count)
+    if count == len(starts) - 1 or np.isnan(log_det):
+        return log_det, None
+    root = analysis.root(panels)
+    if analysis.schur and (series := Series(analysis.schur.read(panels), root)).accurate:
+        return log_det + series.log_det, series
+    return log_det + 2 * np.log(root.diagonal()).sum() if dense.cholesky(root) else np.nan, None
 
 
 class Factor:
     """H = P L Lᵀ Pᵀ, where a series may stand for L's last panel. Nodes come and go in the caller's order."""
 
-    def __init__(self, analysis: Analysis, panels: Floats, series: Series | None = None) -> None:
-        self._analysis, self._series = analysis, series
+    def __init__(self, analysis: Analysis, panels: Floats, log_det: float, series: Series | None) -> None:
+        if not np.isfinite(log_det):
+            raise NotPositiveDefinite
+        self._analysis, self.log_det, self._series = analysis, float(log_det), series
         self._inverse: Floats | None = None
         self._row_variances: Floats | None = None
         self._starts = analysis.layout.starts[: len(analysis.layout.starts) - (series is not None)]
         self._panels = panels[: self._starts[-1, 2]].copy() if series else panels
         self._unused = [panels] if series else []  # a series reads no panel, so its first inverse takes these
-        factorised = analysis.diagonal[analysis.order[: self._starts[-1, 0]]] if series else analysis.diagonal
-        self.log_det = 2 * float(np.log(panels[factorised]).sum()) + (series.log_det if series else 0.0)
-        if not np.isfinite(self.log_det):
-            raise NotPositiveDefinite
 
     def _substitute(self, forward: bool, x: Floats, rows: Ints, first: int, stop: int) -> None:
         count = prod(x.shape[1:])
@@ -122,27 +123,41 @@ class Factor:
 
     def _forwards(self, right: Floats) -> Floats:
         analysis, size, count, work = self._analysis, len(right), len(self._starts) - 1, self._solving(right)
-        middle, trunk = analysis.split(count, work)
-        shared = size - self._starts[trunk, 0] if trunk else 0
-        x = np.empty((size + shared, *right.shape[1:]))  # the second branch adds to a trunk of its own, at the end
-        np.asarray(right, dtype=float).take(analysis.order, axis=0, out=x[:size], mode="clip")
-        run = partial(self._substitute, True, x, analysis.layout.rows)
+        (middle, trunk), right = analysis.split(count, work), np.ascontiguousarray(right, dtype=float)
+        shared = self._starts[trunk, 0]
+        # The second branch adds to a trunk of its own, at the end.
+        x = np.empty((2 * size - shared if trunk else size, *right.shape[1:]))
+        right.take(analysis.order[shared:], axis=0, out=x[shared:size], mode="clip")
+
+        def branch(rows: Ints, first: int, stop: int) -> None:
+            own = slice(self._starts[first, 0], self._starts[stop, 0])
+            right.take(analysis.order[own], axis=0, out=x[own], mode="clip")
+            self._substitute(True, x, rows, first, stop)
+
         if trunk:
             x[size:] = 0.0
             together(
-                partial(run, 0, middle), partial(self._substitute, True, x, analysis.rows_apart, middle, trunk), work
+                partial(branch, analysis.layout.rows, 0, middle),
+                partial(branch, analysis.rows_apart, middle, trunk),
+                work,
             )
-            x[size - shared : size] += x[size:]
-        run(trunk, count)
+            x[shared:size] += x[size:]
+        self._substitute(True, x, analysis.layout.rows, trunk, count)
         return x[:size]
 
     def _backwards(self, x: Floats, by_series: Callable[[Series, Floats], Floats]) -> Floats:
+        analysis, count, solved = self._analysis, len(self._starts) - 1, np.empty(x.shape)
         if self._series:
             root = x.reshape(len(x), prod(x.shape[1:]))[self._starts[-1, 0] :]
             root[:] = by_series(self._series, root)
-        backward = partial(self._substitute, False, x, self._analysis.layout.rows)
-        self._analysis.downwards(backward, len(self._starts) - 1, self._solving(x))
-        return x.take(self._analysis.ranks, axis=0, mode="clip")
+            put(x.reshape(-1), analysis.order, solved.reshape(-1), self._starts[-1, 0], len(x))
+
+        def run(first: int, stop: int) -> None:
+            self._substitute(False, x, analysis.layout.rows, first, stop)
+            put(x.reshape(-1), analysis.order, solved.reshape(-1), self._starts[first, 0], self._starts[stop, 0])
+
+        analysis.downwards(run, count, self._solving(x))
+        return solved
 
     def solve(self, right: Floats) -> Floats:
         """H⁻¹ times a vector or a matrix."""

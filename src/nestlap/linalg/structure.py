@@ -81,4 +81,4 @@ class Structure:
 
     def factor(self, panels: Floats) -> Factor:
         """Factorise a matrix, overwriting it. Raises `NotPositiveDefinite`."""
-        return Factor(self._analysis, panels, self._factorise(self._analysis, panels))
+        return Factor(self._analysis, panels, *self._factorise(self._analysis, panels))

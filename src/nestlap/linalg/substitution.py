@@ -4,7 +4,7 @@ import numpy as np
 
 from nestlap.arrays import Floats, Ints
 from nestlap.compiled import kernel
-from nestlap.linalg.blas import BELOW, COLUMNS, HEIGHT, MINUS_ONE, ONE, WIDTH, ZERO, L, N, R, T, gemm, trsm
+from nestlap.linalg.blas import BELOW, COLUMNS, HEIGHT, MINUS_ONE, ONE, WIDTH, ZERO, L, N, R, T, gemm, gemv, trsm, trsv
 from nestlap.linalg.layout import place_in
 from nestlap.linalg.supernodal import add_multiple
 
@@ -50,7 +50,21 @@ def substitute(
             continue
         scratch[0], scratch[1], scratch[2], scratch[3] = width, height, height - width, count
         top, block = np.int64(panels.ctypes.data) + 8 * at, np.int64(x.ctypes.data) + 8 * first * count
-        if forward:
+        if count == 1:  # the routines for matrices would first repack the panel
+            below, stride = top + 8 * width, c + COLUMNS
+            if forward:
+                trsv(c + L, c + N, c + N, c + WIDTH, top, c + HEIGHT, block, stride)
+                gemv(c + N, c + BELOW, c + WIDTH, c + ONE, below, c + HEIGHT, block, stride, c + ZERO, side, stride)
+                for i in range(np.uint64(height - width)):
+                    x[np.uint64(rows[np.uint64(listed + width) + i])] -= spare[i]
+            else:
+                for i in range(np.uint64(height - width)):
+                    spare[i] = x[np.uint64(rows[np.uint64(listed + width) + i])]
+                gemv(
+                    c + T, c + BELOW, c + WIDTH, c + MINUS_ONE, below, c + HEIGHT, side, stride, c + ONE, block, stride
+                )
+                trsv(c + L, c + T, c + N, c + WIDTH, top, c + HEIGHT, block, stride)
+        elif forward:
             trsm(c + R, c + L, c + T, c + N, c + COLUMNS, c + WIDTH, c + ONE, top, c + HEIGHT, block, c + COLUMNS)
             gemm(
                 c + N,
@@ -89,6 +103,18 @@ def substitute(
                 c + COLUMNS,
             )
             trsm(c + R, c + L, c + N, c + N, c + COLUMNS, c + WIDTH, c + ONE, top, c + HEIGHT, block, c + COLUMNS)
+
+
+@kernel
+def put(x: Floats, order: Ints, out: Floats, first: int, stop: int) -> None:
+    """out[order[first:stop]] = x[first:stop], for matrices that are flattened row by row."""
+    count = np.uint64(len(x) // max(len(order), 1))
+    for row in range(np.uint64(first), np.uint64(stop)):
+        if count == 1:
+            out[np.uint64(order[row])] = x[row]
+            continue
+        for k in range(count):
+            out[np.uint64(order[row]) * count + k] = x[row * count + k]
 
 
 @kernel

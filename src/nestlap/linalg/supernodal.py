@@ -89,8 +89,9 @@ def cholesky(
     gather: bool,
     first: int,
     stop: int,
-) -> bool:
-    """Eliminate a range of supernodes in place, and say whether the matrix was positive definite there."""
+) -> float:
+    """Eliminate a range of supernodes in place. The result is their log-determinant, or NaN if they have none."""
+    log_det, product = 0.0, 1.0
     c, spare = np.int64(scratch.ctypes.data), np.int64(square.ctypes.data)
     for s in range(first, stop):
         at, width, height = starts[s, 2], starts[s + 1, 0] - starts[s, 0], starts[s + 1, 1] - starts[s, 1]
@@ -101,7 +102,7 @@ def cholesky(
             for j in range(width):
                 own = at + j * height
                 if not panels[own + j] > 0:
-                    return False
+                    return np.nan
                 scale = 1 / math.sqrt(panels[own + j])
                 for k in range(np.uint64(own + j), np.uint64(own + height)):
                     panels[k] *= scale
@@ -114,7 +115,7 @@ def cholesky(
             top = np.int64(panels.ctypes.data) + 8 * at
             potrf(c + L, c + WIDTH, top, c + HEIGHT, c + STATUS)
             if scratch[4] != 0:
-                return False
+                return np.nan
             if below:
                 trsm(
                     c + R,
@@ -133,7 +134,11 @@ def cholesky(
                     c + L, c + N, c + BELOW, c + WIDTH, c + ONE, top + 8 * width, c + HEIGHT, c + ZERO, spare, c + BELOW
                 )
         _exchange(starts, rows, owners, s, panels, trunk, square, places, gather)
-    return True
+        for j in range(width):
+            product *= panels[at + j * height + j]
+            if not 1e-100 < product < 1e100:  # a logarithm for every column would be a tenth of a chain's time
+                log_det, product = log_det + math.log(product), 1.0
+    return 2 * (log_det + math.log(product))
 
 
 @kernel
