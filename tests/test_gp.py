@@ -143,13 +143,18 @@ def test_auto_chooses_by_size_and_checks_its_mesh():
     assert term.refined(np.array([1, 3.0]), np.full(6000, 11.0)).buffer > term.buffer
 
 
-def test_a_basis_that_cannot_be_refined_enough_says_so():
-    frame, values = scatter(20), np.array([1, 0.002])
-    assert build(frame, 1.5, "hsgp").refined(values, np.full(len(frame), 11.0)).approx == "exact"
-    frame = scatter(1200)
-    finest = build(frame, 1.5, "hsgp").refined(values, np.full(len(frame), 11.0)).build(context(frame))
+def test_a_basis_that_would_be_too_dear_gives_way():
+    values = np.array([1, 0.002])
+    for sites, approx in (20, "exact"), (1200, "auto"):
+        assert build(scatter(sites), 1.5, "hsgp").refined(values, np.full(sites, 11.0)).approx == approx
+
+
+def test_a_mesh_that_cannot_be_refined_enough_says_so(monkeypatch):
+    monkeypatch.setattr("nestlap.terms.gp.spde.MeshField.most_nodes", 8000)
+    frame, values, information = scatter(1200), np.array([1, 0.002]), np.full(1200, 11.0)
+    finest = build(frame, 1.5, "spde").refined(values, information).build(context(frame))
     with pytest.warns(ModelWarning, match="too coarse.*nngp"):
-        assert finest.refined(values, np.full(len(frame), 11.0)) is None
+        assert finest.refined(values, information) is None
 
 
 @pytest.mark.parametrize("approx", SMALL)

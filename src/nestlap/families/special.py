@@ -1,5 +1,6 @@
 """Special functions, in forms that neither overflow nor cancel."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 from scipy import special
 
 from nestlap.arrays import Floats
+from nestlap.compiled import kernel
 
 LOG_2PI = float(np.log(2 * np.pi))
 LARGEST_EXPONENT = 300.0  # the square of its exponential is still a float
 
 _STIRLING = np.array([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188])  # of 1/x, 1/x³, ...
-_STIRLING_FROM = 15.0  # where those five terms reach rounding error
+_STEPS = 15  # from here on, those five terms reach rounding error
 _STIRLING_DERIVATIVES = [(-1) ** k * special.poch([1, 3, 5, 7, 9], k) * _STIRLING for k in range(4)]
 
 
@@ -56,42 +58,53 @@ def log_gamma_excess(x: Floats | float, derivative: int = 0) -> Floats:
 
     G is about −½ log x. Densities are written in it because the large terms of their log Γ cancel on paper.
     """
-    x = np.asarray(x, dtype=float)
-    small = x < _STIRLING_FROM
-    if small.all():
-        return _excess_by_steps(x, derivative)
-    result = _excess_by_stirling(np.maximum(x, _STIRLING_FROM), derivative)
-    if small.any():
-        result[small] = _excess_by_steps(x[small], derivative)
-    return result
-
-
-def _excess_by_steps(x: Floats, derivative: int) -> Floats:
-    """Step up to Stirling's series by Γ(x + 1) = x Γ(x). SciPy's polygamma takes many times as long."""
-    steps, end = np.add.outer(np.arange(_STIRLING_FROM), x), x + _STIRLING_FROM
-    far = _excess_by_stirling(end, derivative)
+    shape, flat = np.shape(x), np.require(np.ravel(x), float, ["C", "W"])
+    result, logs = np.empty(len(flat)), np.empty((max(2 - derivative, 0), len(flat)))
+    _excess(flat, derivative, _STIRLING_DERIVATIVES[derivative], result, logs)
+    np.log(logs, out=logs)  # NumPy takes several logarithms at once, and a compiled loop does not
     if derivative == 0:
-        return far + end * np.log(end) - x * np.log(x) - _STIRLING_FROM - np.log(steps.prod(axis=0))
-    inverses = np.reciprocal(steps, out=steps)
-    if derivative == 1:
-        return far + np.log(end / x) - inverses.sum(axis=0)
-    if derivative == 2:
-        return far + 1 / end - 1 / x + np.einsum("i...,i...", inverses, inverses)
-    return far + 1 / x**2 - 1 / end**2 - 2 * np.einsum("i...,i...,i...", inverses, inverses, inverses)
+        logs[0] *= flat
+    for part in logs:
+        result += part
+    return result.reshape(shape)
 
 
-def _excess_by_stirling(x: Floats, derivative: int) -> Floats:
-    inverse = 1 / x
-    square = inverse * inverse
-    *lower, highest = _STIRLING_DERIVATIVES[derivative]
-    series = highest
-    for coefficient in reversed(lower):
-        series *= square
-        series += coefficient
-    series *= inverse
-    if derivative == 0:
-        return series + 0.5 * (LOG_2PI - np.log(x))
-    return (series + (-0.5, 0.5, -1.0)[derivative - 1]) * (square * inverse if derivative == 3 else inverse**derivative)
+@kernel
+def _excess(x: Floats, derivative: int, stirling: Floats, out: Floats, logs: Floats) -> None:
+    """The rational part of G's derivative, and what it needs the logarithms of: end / x, and for G itself the rest.
+
+    A small x steps up to Stirling's series by Γ(x + 1) = x Γ(x). SciPy's polygamma takes many times as long.
+    """
+    a, b, c, d, e = stirling[0], stirling[1], stirling[2], stirling[3], stirling[4]
+    for i in range(len(x)):
+        small = x[i] < _STEPS
+        end, low = x[i] + _STEPS if small else x[i], min(x[i], _STEPS)
+        # The product of the steps above x, and its first three derivatives over their factorials.
+        product, first, second, third = 1.0, 0.0, 0.0, 0.0
+        for k in range(1, _STEPS):
+            step = low + k
+            product, first, second, third = (
+                product * step,
+                first * step + product,
+                second * step + first,
+                third * step + second,
+            )
+        inverse, scale = 1 / end, 1 / product if small else 0.0
+        first, second, third, square = first * scale, second * scale, third * scale, inverse * inverse
+        series = inverse * (a + square * (b + square * (c + square * (d + square * e))))
+        own = 1 / low if small else 0.0
+        if derivative == 0:
+            out[i] = series + 0.5 * LOG_2PI - (_STEPS if small else 0)
+            logs[0, i] = end * own if small else 1.0
+            logs[1, i] = math.sqrt(inverse) * (end**_STEPS * scale * own if small else 1.0)
+        elif derivative == 1:
+            out[i], logs[0, i] = (series - 0.5) * inverse - own - first, end * own if small else 1.0
+        elif derivative == 2:
+            steps = own * own + first * first - 2 * second
+            out[i] = (series + 0.5) * square + (inverse - own + steps if small else 0.0)
+        else:
+            steps = own * own * own + first * (first * first - 3 * second) + 3 * third
+            out[i] = (series - 1.0) * square * inverse + (own * own - square - 2 * steps if small else 0.0)
 
 
 def log_factorial_excess(count: Floats) -> Floats:

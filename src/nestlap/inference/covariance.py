@@ -8,6 +8,7 @@ from scipy.linalg import lapack
 from nestlap.arrays import Floats, Ints
 from nestlap.compiled import kernel
 from nestlap.linalg import Design, Factor, NotPositiveDefinite, Structure
+from nestlap.workers import halves
 
 _TIE = 1e-3  # an anchor's tie, as a share of its diagonal: firm enough to factorise, loose enough to undo
 
@@ -72,7 +73,11 @@ class Covariance:
         """B with B Bᵀ the covariance that some nodes explain, and the log-determinant of their own."""
         columns = self.columns(nodes)
         root, log_det = inverse_root(columns[nodes])
-        return columns @ root, log_det
+        explained = np.empty(columns.shape)
+        halves(
+            lambda i, j: np.matmul(columns[i:j], root, out=explained[i:j]), len(columns), columns.size * len(root) / 3
+        )
+        return explained, log_det
 
     def plus(self, vectors: Floats, sign: float, log_det: float = 0.0) -> "Covariance":
         """Σ + sign · vectors vectorsᵀ."""
@@ -96,10 +101,17 @@ class Covariance:
     def variances(self, design: Design, *, fitted: bool = False) -> Floats:
         """diag(A Σ Aᵀ), where `fitted` says that A is the design that the factor was analysed with."""
         variances = self.factor.row_variances() if fitted else self.factor.quadratic_forms(design)
-        for first in range(0, self.signs.size, 32):
-            part = slice(first, first + 32)
-            variances = variances + np.square(design @ self.vectors[:, part]) @ self.signs[part]
-        return np.maximum(variances, 0.0)
+
+        def of_vectors(first: int, stop: int) -> Floats:
+            total = np.zeros(len(variances))
+            for part in (slice(start, min(start + 16, stop)) for start in range(first, stop, 16)):
+                rows = design @ np.ascontiguousarray(self.vectors[:, part])
+                total += np.square(rows, out=rows) @ self.signs[part]
+            return total
+
+        count = self.signs.size
+        added = halves(of_vectors, count, 20.0 * (count - 16) * len(variances)) if count else []
+        return np.maximum(sum(added, variances), 0.0)
 
     def draw(self, rng: np.random.Generator, count: int, conditions: Floats) -> Floats:
         """Draws with mean zero, as columns. `conditions` spans the combinations that the negative vectors remove."""

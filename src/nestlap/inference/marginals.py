@@ -8,6 +8,7 @@ import numpy as np
 from nestlap.arrays import Floats, Ints
 from nestlap.inference.quadrature import batches
 from nestlap.inference.shapes import bend, mixture_quantile
+from nestlap.workers import halves
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Marginals:
         """The mixtures' standard deviations."""
         return np.sqrt(self.weights @ (self.variances + (self.means - self.mean) ** 2))
 
-    def take(self, rows: Ints) -> "Marginals":
+    def take(self, rows: Ints | slice) -> "Marginals":
         """The marginals of some of the quantities."""
         return Marginals(self.weights, self.means[:, rows], self.variances[:, rows], self.shapes[rows])
 
@@ -53,10 +54,16 @@ class Marginals:
 
     def expectation(self, function: Callable[[Floats, Ints, int], Floats], width: float | Floats = 1.0) -> Floats:
         """The posterior mean of ``function(values, rows, point)``, which maps shape (k, rows) to (..., k, rows)."""
-        total = None
-        for point, weight in enumerate(self.weights):
-            for rows, values, rule in self.nodes(point, width):
-                part = weight * (rule @ function(values, rows, point))
-                total = np.zeros((*part.shape[:-1], len(self.shapes))) if total is None else total
-                total[..., rows] += part
-        return np.zeros(0) if total is None else total
+
+        def of_rows(first: int, stop: int) -> Floats:
+            some, total = self.take(slice(first, stop)), None
+            for point, weight in enumerate(self.weights):
+                for rows, values, rule in some.nodes(
+                    point, width if np.ndim(width) == 0 else np.asarray(width)[first:stop]
+                ):
+                    part = weight * (rule @ function(values, first + rows, point))
+                    total = np.zeros((*part.shape[:-1], stop - first)) if total is None else total
+                    total[..., rows] += part
+            return np.zeros(0) if total is None else total
+
+        return np.concatenate(halves(of_rows, len(self.shapes), 100.0 * self.means.size), axis=-1)

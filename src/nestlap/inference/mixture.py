@@ -15,6 +15,7 @@ from nestlap.inference.posterior import Posterior
 from nestlap.inference.problem import Prior, Problem
 from nestlap.inference.shapes import symmetric
 from nestlap.linalg import Design
+from nestlap.workers import spread
 
 _KEPT_ENTRIES = 2**24  # of all the factors together; larger ones are made again when they are needed
 _EXACT_SITES, _EXACT_ENTRIES = 4000, 2**24
@@ -124,9 +125,13 @@ class Mixture:
         shapes = symmetric(len(variances))
         if self.posterior.skew.size:
             width, of_rows = self._shapes_of_rows
-            for first in range(0, len(shapes), size := max(2**18 // width, 16)):
+            size = max(2**18 // width, 16)
+
+            def fill(first: int) -> None:
                 rows = np.arange(first, min(first + size, len(shapes)))
                 shapes[rows] = of_rows(design.take(rows), variances[rows])
+
+            spread(fill, range(0, len(shapes), size), 20.0 * size * width)
         return shapes
 
     @cached_property
@@ -140,13 +145,19 @@ class Mixture:
         # third cumulants come from regressing that second part on the square of the first.
         count = int(np.clip(2**24 // max(problem.size, len(skew)), 12, 48))
         draws = joint.draw(np.random.default_rng(0), count, problem.constraints)
-        squares = np.square(problem.design @ draws)
-        squares -= squares.mean(axis=1, keepdims=True)
-        bends = joint.solve(problem.design.transpose_times(skew[:, None] * squares))
+
+        def centred_squares(design: Design) -> Floats:
+            squares = design @ draws
+            squares *= squares
+            squares -= squares.mean(axis=1, keepdims=True)
+            return squares
+
+        squares = centred_squares(problem.design)
+        squares *= skew[:, None]
+        bends = joint.solve(problem.design.transpose_times(squares))
 
         def estimated(design: Design, variances: Floats) -> Floats:
-            squares = np.square(design @ draws)
-            squares -= squares.mean(axis=1, keepdims=True)
+            squares = centred_squares(design)
             slope = np.einsum("ij,ij->i", design @ bends, squares) / (np.einsum("ij,ij->i", squares, squares) + 1e-300)
             third = slope * joint.variances(design) ** 2
             return np.column_stack([third / np.maximum(variances, 1e-100) ** 1.5, np.full(len(third), _USUAL_SPAN)])

@@ -6,13 +6,14 @@ is nearly log-gamma. The span sets the blend of these two.
 """
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from scipy import special
 
 from nestlap.arrays import Floats
 from nestlap.compiled import kernel
+from nestlap.workers import halves
 
 _POINTS, _REACH = 641, 8.0
 _SCORES = np.linspace(-_REACH, _REACH, _POINTS)
@@ -104,17 +105,28 @@ def bend(scores: Floats, shapes: Floats) -> Floats:
 
 @kernel
 def _quantiles(
-    table: Floats, shapes: Floats, weights: Floats, means: Floats, sds: Floats, score: float, out: Floats
+    table: Floats,
+    shapes: Floats,
+    weights: Floats,
+    means: Floats,
+    sds: Floats,
+    score: float,
+    out: Floats,
+    first: int,
+    stop: int,
 ) -> None:
     """Newton's method on the mixture's distribution function, kept within the components' own quantiles."""
     probability, scores = 0.5 * math.erfc(-score / math.sqrt(2.0)), np.empty(len(weights))
-    for i in range(len(out)):
+    for i in range(first, stop):
         standard = _bent(table, shapes[i, 0], shapes[i, 1], score)[0]
-        low, high, x, scale = math.inf, -math.inf, 0.0, 0.0
+        low, high, mean, variance = math.inf, -math.inf, 0.0, 0.0
         for k in range(len(weights)):
             own = means[k, i] + sds[k, i] * standard
-            low, high, x, scale = min(low, own), max(high, own), x + weights[k] * own, scale + weights[k] * sds[k, i]
-            scores[k] = score
+            low, high, mean, scores[k] = min(low, own), max(high, own), mean + weights[k] * means[k, i], score
+        for k in range(len(weights)):
+            variance += weights[k] * (sds[k, i] ** 2 + (means[k, i] - mean) ** 2)
+        scale = math.sqrt(variance)
+        x = min(max(mean + scale * standard, low), high)
         for _ in range(100):
             if not high - low > 1e-6 * scale:
                 break
@@ -125,7 +137,7 @@ def _quantiles(
                 for _ in range(20):  # undo the bend
                     found, slope = _bent(table, shapes[i, 0], shapes[i, 1], z)
                     moved = min(max(z + (wanted - found) / slope, -7.0), 7.0)
-                    settled, z = abs(moved - z) < 1e-4, moved
+                    settled, z = abs(moved - z) < 1e-3, moved
                     if settled:
                         break
                 scores[k] = z
@@ -138,7 +150,7 @@ def _quantiles(
             x -= miss / density
             if not low <= x <= high:
                 x = 0.5 * (low + high)
-            elif abs(miss) < 1e-3 * min(probability, 1 - probability):
+            elif abs(miss) < 1e-2 * min(probability, 1 - probability):
                 break
         out[i] = x
 
@@ -147,5 +159,6 @@ def mixture_quantile(probability: float, weights: Floats, means: Floats, sds: Fl
     """A quantile for each of n mixtures, whose components have means and sds of shape (M, n) and share a shape."""
     out = np.empty(len(shapes))
     means, sds = np.ascontiguousarray(means), np.ascontiguousarray(sds)
-    _quantiles(*_placed(shapes), weights, means, sds, float(special.ndtri(probability)), out)
+    of_rows = partial(_quantiles, *_placed(shapes), weights, means, sds, float(special.ndtri(probability)), out)
+    halves(of_rows, len(out), 500.0 * means.size)
     return out

@@ -49,7 +49,8 @@ def call(name: str, options: bytes, *arguments: Any, library: str = "blas") -> N
     passed: list[Any] = [bytes([option]) for option in options]
     for each in arguments:
         if isinstance(each, np.ndarray):
-            passed += [ctypes.c_void_p(each.ctypes.data), ctypes.byref(ctypes.c_int(each.strides[-1] // 8))]
+            leading = max(each.strides[1] // 8, len(each), 1)  # the stride of a single column means nothing
+            passed += [ctypes.c_void_p(each.ctypes.data), ctypes.byref(ctypes.c_int(leading))]
         elif isinstance(each, int | float):
             passed.append(ctypes.byref(ctypes.c_int(each) if isinstance(each, int) else ctypes.c_double(each)))
         else:

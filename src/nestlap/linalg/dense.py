@@ -1,4 +1,4 @@
-"""The last panel, which is square and dense, by blocks that two threads share. Lower triangles are overwritten."""
+"""Dense lower triangles in Fortran's order, such as the last panel, by blocks that two threads share."""
 
 from nestlap.arrays import Floats
 from nestlap.linalg.blas import call, succeeds
@@ -13,7 +13,7 @@ def _blocks(lower: Floats) -> tuple[Floats, Floats, Floats]:
 
 
 def cholesky(lower: Floats) -> bool:
-    """Factorise a matrix, and say whether it was positive definite."""
+    """Factorise a matrix in place, and say whether it was positive definite."""
     if len(lower) < NARROWEST:
         return succeeds("dpotrf", b"L", len(lower), lower)
     (top, side, rest), work = _blocks(lower), len(lower) ** 3 / 50
@@ -29,6 +29,11 @@ def cholesky(lower: Floats) -> bool:
 
     together(diagonal, lambda: call("dgemm", b"NT", *across.shape, len(top), -1.0, below, above, 1.0, across), work / 2)
     return cholesky(rest)
+
+
+def solve(lower: Floats, right: Floats, *, transposed: bool) -> None:
+    """Overwrite columns with L⁻¹ or L⁻ᵀ times them. SciPy's own solver would hold Python's lock."""
+    call("dtrsm", b"LLTN" if transposed else b"LLNN", *right.shape, 1.0, lower, right)
 
 
 def invert(lower: Floats) -> None:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from nestlap.arrays import Floats, Ints, Matrix
 from nestlap.compiled import kernel
-from nestlap.workers import halves, private, together, worth_a_thread
+from nestlap.workers import halves, private, spread, together, worth_a_thread
 
 _FEW = 4  # columns, up to which the loops for one vector are quicker than SciPy's for many
 
@@ -104,7 +104,12 @@ class Design:
             return product.T
         if x.ndim > 1:
             product = self.sparse @ x
-            product += self.dense @ x[self.border]
+            border, size = x[self.border], max(2**17 // max(x.shape[1], 1), 1024)
+
+            def add_dense(first: int) -> None:
+                product[first : first + size] += self.dense[first : first + size] @ border
+
+            spread(add_dense, range(0, len(product), size), size * x.shape[1] * (8.0 + len(border) / 3))
             return product
         return self._times(x, np.empty(self.shape[0]))
 

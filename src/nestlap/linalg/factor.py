@@ -223,5 +223,6 @@ class Factor:
             units = np.zeros((size, len(design.border)))
             units[design.border, np.arange(len(design.border))] = 1.0
             columns = self.solve(units)
-            forms += np.einsum("ij,ij->i", 2 * (thin @ columns) + design.dense @ columns[design.border], design.dense)
+            columns[design.border] /= 2
+            forms += 2 * np.einsum("ij,ij->i", design @ columns, design.dense)
         return forms

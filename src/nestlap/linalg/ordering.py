@@ -138,7 +138,8 @@ def _dissection(graph: Graph, nodes: Ints, busy: Mask) -> Ints:
         (np.ones(len(graph.neighbours), dtype=bool), graph.neighbours, graph.pointers), shape=(size, size)
     )
     matrix = matrix[rest][:, rest].sorted_indices()
-    order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(matrix.indptr, matrix.indices))
+    options = pymetis.Options(niter=1)  # more rounds of refinement leave as much fill
+    order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(matrix.indptr, matrix.indices), options=options)
     return np.concatenate([rest[np.asarray(order)], nodes[busy]])
 
 

@@ -24,6 +24,8 @@ class Structure:
         The rows and the columns of M's entries. The diagonal is always present.
     design : Design, optional
     solver : {"builtin", "cholmod"}
+    cliques : csr_array, optional
+        Further rows, whose nodes the pattern joins as it does those of the design's.
 
     Attributes
     ----------
@@ -42,11 +44,17 @@ class Structure:
     """
 
     def __init__(
-        self, size: int, pattern: tuple[Ints, Ints], design: Design | None = None, solver: str = "builtin"
+        self,
+        size: int,
+        pattern: tuple[Ints, Ints],
+        design: Design | None = None,
+        solver: str = "builtin",
+        cliques: sparse.csr_array | None = None,
     ) -> None:
         design = Design([sparse.csr_array((0, size))]) if design is None else design
         apart = pattern[0] != pattern[1]
-        links = graph(size, pattern[0][apart], pattern[1][apart], design.sparse)
+        joined = design.sparse if cliques is None else sparse.vstack([design.sparse, cliques], format="csr")
+        links = graph(size, pattern[0][apart], pattern[1][apart], joined)
         order, self._layout, self.flops = analyse(links, design.border)
         starts, rows, _ = self._layout
         self._ranks, self.entries = ranks_of(order, size), int(starts[-1, 2])

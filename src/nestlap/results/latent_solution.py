@@ -115,6 +115,7 @@ class Combination(Predictor):
         self.absent = [sparse.csr_array((len(offset), block.size)) for block in self.mixture.problem.blocks]
         self.fixed = list(fixed) or self.absent[:1]
         self._last: tuple[list[Matrix], Design] | None = None
+        self._typical: Design | None = None
 
     def at(self, point: int) -> tuple[Design, list[Extension]]:
         """The map from all the nodes to the rows at one point, and the placed terms' extensions."""
@@ -124,7 +125,18 @@ class Combination(Predictor):
         last = self._last
         if last is None or any(new is not old for new, old in zip(blocks, last[0], strict=True)):
             self._last = last = blocks, Design([*self.fixed, *blocks])
+        if point == self.solution.posterior.typical:
+            self._typical = last[1]
         return last[1], list(extensions.values())
+
+    @property
+    def typical_design(self) -> Design:
+        """The map at the typical point, which is kept because kriging is dear."""
+        return self._typical or self.at(self.solution.posterior.typical)[0]
+
+    def entries_per_row(self) -> float:
+        design = self.typical_design
+        return (design.dense.size + 1.5 * design.sparse.nnz) / max(design.shape[0], 1)
 
     def moments(self, point: int) -> tuple[Floats, Floats]:
         """The rows' means and variances at one point."""
@@ -134,23 +146,22 @@ class Combination(Predictor):
 
     def means_at(self, nodes: Floats) -> Floats:
         """The rows' means for each row of `nodes`, with the terms placed as at the typical point."""
-        design = self.at(self.solution.posterior.typical)[0]
-        return np.array([self.offset + design @ each for each in nodes])
+        return np.array([self.offset + self.typical_design @ each for each in nodes])
 
     def _over_points(self, task: Callable[[int], ArrayLike]) -> Floats:
         return self.solution.over_points(task, "Predicting", 100.0 * len(self.offset))
 
     def marginals(self) -> Marginals:
         means, variances = self._over_points(self.moments).swapaxes(0, 1)
-        typical = self.solution.posterior.typical
-        shapes = self.mixture.shapes(self.at(typical)[0], variances[typical])
+        shapes = self.mixture.shapes(self.typical_design, variances[self.solution.posterior.typical])
         return Marginals(self.solution.weights, means, variances, shapes)
 
     def shapes(self) -> Floats:
         posterior = self.solution.posterior
         if not posterior.skew.size:
             return symmetric(len(self.offset))
-        return self.mixture.shapes(self.at(posterior.typical)[0], self.moments(posterior.typical)[1])
+        variances = self.moments(posterior.typical)[1]
+        return self.mixture.shapes(self.typical_design, variances)
 
     def gaussian_draws(self, point: int, rng: np.random.Generator, count: int) -> tuple[Floats, Floats, Floats]:
         design, extensions = self.at(point)
@@ -174,7 +185,7 @@ class Combination(Predictor):
             variance += sum(_variance_of_sum(each.root(), shares, rng) for each in extensions if each.variance.any())
             moments.append([[shares @ self.offset + combined @ posterior.means[point]], [max(variance, 0.0)]])
         means, variances = np.transpose(moments, (1, 0, 2))
-        combination = self.at(posterior.typical)[0].transpose_times(shares)[:, None]
+        combination = self.typical_design.transpose_times(shares)[:, None]
         shapes = self.mixture.shapes_by_solving(combination, variances[posterior.typical])
         return Marginals(posterior.weights, means, variances, shapes)
 

@@ -30,7 +30,8 @@ from nestlap.results.tables import COLUMNS, mean_columns, median_columns, table,
 
 Effects: TypeAlias = str | Sequence[str] | None
 
-_CHUNK = 2**23  # numbers at a time, in the rows' moments at every point and in their dense columns
+_CHUNK = 2**23  # numbers at a time, in the rows' moments at every point and in their design
+_SAMPLED = 256  # rows, from which the size of the design is judged
 _CONTRAST_DRAWS = 4000
 
 
@@ -123,11 +124,11 @@ class Request:
 
     def chunks(self) -> Iterator[Ints]:
         """The complete rows, a bounded number at a time."""
-        model = self.solution.model
-        designs = [*model.fixed.blocks, *(term.design for term in model.terms)]
-        dense = sum(design.shape[1] for design in designs if isinstance(design, np.ndarray))
         anchors = 0 if self.family_error is None else len(self.family_error.anchors.weights)
-        size = _CHUNK // (8 + len(self.solution.weights) + dense + 4 * anchors)
+        each = 8.0 + len(self.solution.weights) + 4 * anchors
+        if len(self.rows) > 4 * _SAMPLED:  # a kriged row may read thousands of nodes
+            each += self.predictor(self.rows[:: len(self.rows) // _SAMPLED]).entries_per_row()
+        size = max(int(_CHUNK / each), 4 * _SAMPLED)
         return (self.rows[first : first + size] for first in range(0, len(self.rows), size))
 
 

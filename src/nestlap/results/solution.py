@@ -39,6 +39,10 @@ class Predictor(ABC):
     def weighted_sum(self, shares: Floats, rng: np.random.Generator) -> Marginals:
         """The posterior of one weighted sum of the rows."""
 
+    def entries_per_row(self) -> float:
+        """How many numbers it holds for each row at one point, beyond a few."""
+        return 0.0
+
     def draws(self, points: np.ndarray, rng: np.random.Generator) -> Floats:
         """A joint draw at each listed point. A Gaussian copula gives every row exactly its skewed marginal."""
         shapes = self.shapes()

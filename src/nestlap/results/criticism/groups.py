@@ -97,11 +97,11 @@ class Groups:
 
         Groups that are scattered over the nodes can fill it in. A factorisation for each is then cheaper.
         """
-        problem, reach = self.problem, self.reach[self.small]
-        pairs = sparse.tril(reach.T @ reach).tocoo()
-        pattern = np.concatenate([problem.rows, pairs.row]), np.concatenate([problem.columns, pairs.col])
+        problem, solver = self.problem, self.solution.control.solver
         with suppress(ModelError):  # too large for the memory
-            structure = Structure(problem.size, pattern, problem.design, self.solution.control.solver)
+            structure = Structure(
+                problem.size, (problem.rows, problem.columns), problem.design, solver, self.reach[self.small]
+            )
             if 3 * structure.flops < self.small.sum() * (problem.work + 1e6):
                 return structure
         self.small[:] = False

@@ -95,6 +95,7 @@ class BasisField(Field):
     ranges_in_buffer: float
     most_nodes: int
     most_beyond_sites: int  # nodes, past which the exact field on fewer sites is cheaper
+    most_products = np.inf  # rows × nodes² of a dense design, past which a fit would take minutes
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         super().__init__(spec, layout, context)
@@ -151,6 +152,8 @@ class BasisField(Field):
                 return replace(self.spec, approx="nngp", resolution=None, buffer=None)
         elif self.count(resolution, buffer) > max(sites, self.most_beyond_sites) and sites <= _EXACT_SITES:
             return replace(self.spec, approx="exact", resolution=None, buffer=None)
+        elif len(information) * float(self.count(resolution, buffer)) ** 2 > self.most_products:
+            return replace(self.spec, approx="auto", resolution=None, buffer=None)
         elif self.count(resolution, buffer) > self.most_nodes:
             while resolution > 1 and self.count(resolution, buffer) > self.most_nodes:
                 resolution = int(0.97 * resolution)

@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 from nestlap.arrays import Floats, Matrix
 from nestlap.limits import require_memory
+from nestlap.linalg import dense
 from nestlap.terms.gp.field import Field, UnitPrecision
 from nestlap.terms.gp.layout import Layout, Places
 from nestlap.terms.gp.matern import NUGGET
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from nestlap.terms.gp.spec import GaussianProcess
 
 _BYTES_PER_PAIR = 160  # the matrices of one evaluation, with the pattern, the factor and its inverse
-_CHUNK = 2**20  # correlations held at once
+_CHUNK = 2**18  # correlations held at once
 
 
 class ExactField(Field):
@@ -71,13 +72,13 @@ class ExactField(Field):
             for points, rows in zip(self._blocks, members, strict=False):
                 if not len(rows):
                     continue
-                factor = linalg.cholesky(self.matern.matrix(points, range_)[0], lower=True)
+                factor = np.asfortranarray(np.linalg.cholesky(self.matern.matrix(points, range_)[0]))
                 for chunk in np.array_split(rows, 1 + len(rows) * len(points) // _CHUNK):
                     across = self.matern.correlation(cdist(targets.points[chunk], points), range_)[0]
-                    white = linalg.solve_triangular(factor, across.T, lower=True, overwrite_b=True, check_finite=False)
-                    variance[chunk] -= np.einsum("ij,ij->j", white, white)
-                    solved = linalg.solve_triangular(factor, white, lower=True, trans="T", check_finite=False)
-                    weights[chunk, : len(points)] = solved.T
+                    dense.solve(factor, across.T, transposed=False)
+                    variance[chunk] -= np.einsum("ij,ij->i", across, across)
+                    dense.solve(factor, across.T, transposed=True)
+                    weights[chunk, : len(points)] = across
             if len(self._blocks) == 1:
                 return weights, variance
             nodes = self._starts.take(targets.groups, mode="clip")[:, None] + np.arange(width)

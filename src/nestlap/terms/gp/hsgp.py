@@ -21,6 +21,7 @@ class WaveField(BasisField):
     """Independent coefficients of the waves that vanish at the edge of the buffer, up to one frequency."""
 
     oversampling, ranges_in_buffer, most_nodes, most_beyond_sites = 1.15, 1.1, 4000, 600
+    most_products = 3e10
 
     def __init__(self, spec: "GaussianProcess", layout: Layout, context: Context) -> None:
         super().__init__(spec, layout, context)

@@ -1,7 +1,7 @@
 """The Matérn correlation, its spectrum, and kriging from a few neighbours, all at unit variance."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from scipy.spatial.distance import cdist
 
 from nestlap.arrays import Floats, Ints
 from nestlap.compiled import kernel
+from nestlap.workers import halves
 
 # White noise of 3e-5 sd at each site, without which a smooth field's correlations are singular in doubles.
 NUGGET = 1e-9
@@ -50,9 +51,12 @@ class Matern:
         self, targets: Floats, points: Floats, neighbours: Ints, range_: float, *, derivatives: bool
     ) -> Conditionals:
         """Krige each target from its row of `neighbours`, which index `points` and are padded with −1."""
-        kappa = self.kappa(range_)
-        scaled = (np.ascontiguousarray(kappa * each) for each in (targets, points))
-        return Conditionals(*_condition(_table(self.nu), *scaled, neighbours, derivatives))
+        kappa, (count, width) = self.kappa(range_), neighbours.shape
+        scaled = [np.ascontiguousarray(kappa * each) for each in (targets, points)]
+        sloped = count * derivatives
+        found = Conditionals(np.zeros((count, width)), np.zeros(count), np.zeros((sloped, width)), np.zeros(sloped))
+        halves(partial(_condition, _table(self.nu), *scaled, neighbours, *found), count, 30.0 * count * width**2)
+        return found
 
     def spectrum(self, squared_frequency: Floats, dimensions: int, range_: float) -> tuple[Floats, Floats]:
         """The spectral density S, for which ∫ S dω = (2π)^dimensions, and the derivative of log S by log κ."""
@@ -103,15 +107,22 @@ def _substitute_back(factor: Floats, vector: Floats, size: int) -> None:
 
 @kernel
 def _condition(
-    table: Floats, targets: Floats, points: Floats, neighbours: Ints, derivatives: bool
-) -> tuple[Floats, Floats, Floats, Floats]:
+    table: Floats,
+    targets: Floats,
+    points: Floats,
+    neighbours: Ints,
+    weights: Floats,
+    variance: Floats,
+    d_weights: Floats,
+    d_variance: Floats,
+    first: int,
+    stop: int,
+) -> None:
     """One Cholesky factor a target, of its neighbours followed by itself, with reciprocals on the diagonal."""
-    count, width = neighbours.shape
-    weights, variance = np.zeros((count, width)), np.zeros(count)
-    d_weights, d_variance = np.zeros((count * derivatives, width)), np.zeros(count * derivatives)
+    width = neighbours.shape[1]
     local = np.zeros((width + 1, 3))
     factor, slopes = np.zeros((width + 1, width + 1)), np.zeros((width + 1, width + 1))
-    for target in range(count):
+    for target in range(first, stop):
         size = 0
         while size < width and neighbours[target, size] >= 0:
             for axis in range(points.shape[1]):
@@ -137,7 +148,7 @@ def _condition(
         for i in range(size):
             b[i] = factor[size, i]
         _substitute_back(factor, b, size)
-        if not derivatives:
+        if not len(d_variance):
             continue
 
         # With r = k′ − K′b, the derivatives are b′ = K⁻¹r and v′ = −bᵀ(k′ + r).
@@ -156,4 +167,3 @@ def _condition(
                 total -= factor[i, j] * r[j]
             r[i] = total * factor[i, i]
         _substitute_back(factor, r, size)
-    return weights, variance, d_weights, d_variance
