@@ -41,6 +41,7 @@ def threads(request, monkeypatch):
     if request.param == "in halves":
         monkeypatch.setattr("nestlap.workers._WORTH_A_THREAD", -np.inf)
         monkeypatch.setattr("nestlap.linalg.dense.NARROWEST", 12)
+        monkeypatch.setattr("nestlap.linalg.factor._FAR", 30.0)
     with Workers(2):
         yield
 
@@ -114,6 +115,19 @@ def test_a_wide_root_equals_dense_algebra(ridge, served, monkeypatch):
     first = factor.inverse[structure.diagonal]
     factor.forget_inverse()
     np.testing.assert_allclose(factor.inverse[structure.diagonal], first, rtol=1e-12)
+
+
+@pytest.mark.usefixtures("threads")
+@pytest.mark.parametrize(("length", "border", "clean"), [(1, 2, True), (7, 9, True), (150, 2, False)])
+def test_sorted_rows_are_summed_in_place(length, border, clean):
+    rng, groups = np.random.default_rng(2), np.arange(400) // length
+    design = Design([rng.normal(size=(400, border)), one_hot(groups, groups[-1] + 1)])
+    assert design.cut[1] == clean
+    A, weights, nodes = design.tocsr().toarray(), rng.normal(size=400), np.arange(design.shape[1])
+    np.testing.assert_allclose(design.transpose_times(weights), weights @ A)
+    structure, (rows, columns) = Structure(len(nodes), (nodes, nodes), design), np.nonzero(np.tril(abs(A).T @ abs(A)))
+    found = structure.gram(weights)[structure.positions(rows, columns)]
+    np.testing.assert_allclose(found, ((A.T * weights) @ A)[rows, columns])
 
 
 def test_a_chain_has_little_fill():

@@ -1,5 +1,7 @@
 """The mean response where the family's parameters move it, against exact posteriors and the delta method."""
 
+import tracemalloc
+
 import catalogue
 import numpy as np
 import pandas as pd
@@ -92,3 +94,16 @@ def test_limits_follow_the_ceiling_that_zero_inflation_puts_on_a_proportion():
     table, draws = fit.predict(new, type="response", level=0.8), fit.predict_draws(new, 20000, type="response")
     np.testing.assert_allclose((draws > table.upper.to_numpy()).mean(axis=0), 0.1, atol=0.015)
     np.testing.assert_allclose((draws < table.lower.to_numpy()).mean(axis=0), 0.1, atol=0.015)
+
+
+def test_a_fine_map_from_an_exact_field_is_predicted_in_little_memory():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.random((300, 2)), columns=["a", "b"])
+    fit = nl.fit("y ~ gp(a, b)", data.assign(y=np.sin(5 * data.a) + rng.normal(0, 0.3, 300)), mode="laplace")
+    grid = pd.DataFrame(rng.random((120_000, 2)), columns=["a", "b"])
+    tracemalloc.start()
+    predicted = fit.predict(grid)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 300 * len(grid)  # which one matrix of all the kriging weights would take
+    pd.testing.assert_frame_equal(predicted[-50:], fit.predict(grid[-50:]))

@@ -31,12 +31,13 @@ def _uniform(z: Any, low: float, high: float) -> Any:
 
 @dataclass(frozen=True)
 class Exponential:
-    """The exponential prior."""
+    """The exponential prior, which levels off at `least`."""
 
     mean: float
+    least: float = 0.0
 
     def value(self, z: Any) -> Any:
-        return self.mean * (1e-12 - special.log_ndtr(-z))
+        return np.hypot(self.mean * (1e-12 - special.log_ndtr(-z)), self.least)
 
     def locate(self, value: float) -> float:
         return float(-special.ndtri_exp(-value / self.mean))

@@ -201,9 +201,9 @@ def private(size: int, dtype: DTypeLike = float) -> NDArray[Any]:
     return np.zeros(size + 64, dtype)[32:-32]
 
 
-def runs(rows: int) -> list[slice]:
+def runs(rows: int, longest: int = _RUN) -> list[slice]:
     """Rows in equal runs that are short enough for the cache, and even in number if there are several."""
-    count = 2 * -(-rows // (2 * _RUN)) if rows > _RUN else 1
+    count = 2 * -(-rows // (2 * longest)) if rows > longest else 1
     return [slice(rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from nestlap.arrays import Floats, Ints
 from nestlap.inference.approximation import Approximation, Unsettled
 from nestlap.inference.carrying import Carried
-from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, resumed, star
+from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, star
 from nestlap.inference.laplace import average_information, laplace
 from nestlap.inference.methods import LAPLACE, PROPAGATION, Discrepancy, Method, discrepancy, with_corrections
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
-from nestlap.inference.propagation import propagate
+from nestlap.inference.propagation import Propagated, propagate
 from nestlap.inference.search import Chart, Objective, Point, attempt, highest, leeway, maximise
 from nestlap.inference.warp import Warp
 from nestlap.linalg import NotPositiveDefinite
@@ -24,16 +24,17 @@ from nestlap.workers import Workers
 
 _NEAR_THE_MODE = 0.01  # a squared distance in posterior sds; the design makes up the rest
 _DEAR = 1e8  # operations in a correction, above which it is made at a few points and carried to the rest
-_MOST_ROUNDS = 3  # of such corrections
 _WIDE = 0.15  # a posterior sd, in prior sds, over which a method's error changes markedly
 
 
-class _Carriage(NamedTuple):
-    """A cheap method's error so far as it is measured, and the method that measures it."""
+_Options = list[tuple[Method, Point]]
 
-    carried: Carried
+
+class _Measured(NamedTuple):
+    """A cheap method's error at one place, and the method that measured it."""
+
     error: Discrepancy
-    finest: Method
+    by: Method
 
 
 class _Choice(NamedTuple):
@@ -43,7 +44,7 @@ class _Choice(NamedTuple):
     objective: Objective
     start: Point
     reason: str
-    carriage: _Carriage | None = None
+    measured: _Measured | None = None
 
 
 class Bayes:
@@ -126,26 +127,33 @@ class Bayes:
             return self.mode
         return self._point(z, partial(laplace, start=self.best.centre, stale=self.best.covariance))
 
-    def _compared(
-        self, groupings: Sequence[Ints | None], forced: bool
-    ) -> tuple[list[tuple[Method, Point]], Discrepancy]:
+    def _compared(self, groupings: Sequence[Ints | None], forced: bool) -> tuple[_Options, Discrepancy]:
         """The methods that may serve, from cheap to accurate, at one place; and how far off Laplace is."""
         z, covariance = self._probe(self.mode), np.linalg.inv(self.curvature)
-        options = [(LAPLACE, plain := self._laplace_at(z))]
+        plain, allowed = self._laplace_at(z), not (forced or self.spiky)
         propagated = propagate(plain.state.prior, (self.best if self.spiky else plain.state).sites)
         error = discrepancy(plain, self._with_prior(z, propagated.approximation), covariance)
-        if forced or self.spiky or not error.constant(covariance):  # the corrections are then measured near EP's mode
-            # Each of these holds a factor, so each goes as soon as it has served.
-            start, options = [self._with_prior(z, propagated.approximation)], []
-            del plain, propagated
-            # Laplace's curvature is no guide where its mode is far off, as on the plateau near an sd of zero.
-            mode, self.curvature, _ = maximise(self._by_propagation, start.pop(), self._information, 0.1, 0.03)
-            z, mode = self._probe(mode), _light(mode)
-            propagated = propagate(Prior(self.problem, self.chart.values(z)), mode.state.sites)
-            if not (forced or self.spiky) and error.steady(covariance):  # it was only measured too far away
-                options = [(LAPLACE, self._laplace_at(z))]
-        options += [(method, self._with_prior(z, found)) for method, found in with_corrections(propagated, groupings)]
+        if allowed and error.constant(covariance):
+            return [(LAPLACE, plain), *self._refinements(z, propagated, groupings)], error
+        mode = _light(self._with_prior(z, propagated.approximation))
+        del plain, propagated  # each holds a factor
+        mode = self._mode_by_propagation(mode)
+        z = self._probe(mode)
+        options = self._refinements(
+            z, propagate(Prior(self.problem, self.chart.values(z)), mode.state.sites), groupings
+        )
+        if allowed and error.steady(covariance):  # it was only measured too far from this mode
+            options.insert(0, (LAPLACE, self._laplace_at(z)))
         return options, error
+
+    def _mode_by_propagation(self, start: Point) -> Point:
+        # Laplace's curvature is no guide where its mode is far off, as on the plateau near an sd of zero.
+        objective = self._by_propagation
+        mode, self.curvature, _ = maximise(objective, objective(start.z, start), self._information, 0.1, 0.03)
+        return _light(mode)
+
+    def _refinements(self, z: Floats, propagated: Propagated, groupings: Sequence[Ints | None]) -> _Options:
+        return [(method, self._with_prior(z, found)) for method, found in with_corrections(propagated, groupings)]
 
     def _chosen(self, groupings: Sequence[Ints | None], forced: bool) -> _Choice:
         """The cheapest method whose error, measured against the most accurate, can be carried."""
@@ -158,7 +166,7 @@ class Bayes:
                 pair = _light(point), _light(best)
                 carried = Carried(self._objective(method), [pair], Warp(self.chart.sides, best.z))
                 reason = _reason(laplaces, f"{method.description}, adjusted to agree with {finest.description}")
-                return _Choice(method, carried, carried.added(pair[0]), reason, _Carriage(carried, error, finest))
+                return _Choice(method, carried, carried.added(pair[0]), reason, _Measured(error, finest))
         return _Choice(finest, self._objective(finest), _light(best), _reason(laplaces, finest.description))
 
     def _explorer(self, method: Method, objective: Objective) -> Explorer:
@@ -166,36 +174,24 @@ class Bayes:
         return Explorer(objective, method.noise, self.problem.work, spread)
 
     def _integrated(self, choice: _Choice, tolerance: float) -> Posterior:
-        (method, objective, start, reason, carriage), converged = choice, self.converged
+        (method, objective, start, reason, measured), converged = choice, self.converged
+        integral = _single(start, np.zeros((1, 0)), start.height)
         if len(start.z):
             mode, curvature, found = maximise(objective, start, self.curvature, 10 * _NEAR_THE_MODE, 3 * method.noise)
-            rough = carriage is not None and not carriage.error.constant(np.linalg.inv(self.curvature))
-            explorer = self._explorer(method, objective)
-            integral = integrate(explorer, mode, curvature, self.chart.sides, (6 if rough else 1) * tolerance)
             converged = found and (converged or method is not LAPLACE)
-            if carriage and (rough or not carriage.error.constant(0.5 * integral.covariance)):
-                carriage, integral = self._remeasured(method, carriage, integral, tolerance)
-        else:
-            integral = _single(start, np.zeros((1, 0)), start.height)
+            # An error that varies is measured again where the posterior lies, so a rough exploration comes first.
+            varies = measured is not None and not measured.error.constant(np.linalg.inv(self.curvature))
+            explorer = self._explorer(method, objective)
+            integral = integrate(explorer, mode, curvature, self.chart.sides, (6 if varies else 1) * tolerance)
+            if (
+                measured
+                and isinstance(objective, Carried)
+                and (varies or not measured.error.constant(0.5 * integral.covariance))
+            ):
+                finest = self._explorer(measured.by, self._objective(measured.by))
+                objective, integral = objective.remeasured(explorer, finest, integral, self.chart.sides, tolerance)
         posterior = self._summarised(integral, method.backend, reason, converged and integral.converged)
-        z = np.array([point.z for point in integral.points])
-        return carriage.carried.adjusted(self.problem, posterior, z) if carriage else posterior
-
-    def _remeasured(
-        self, method: Method, carriage: _Carriage, integral: Integral, tolerance: float
-    ) -> tuple[_Carriage, Integral]:
-        """Measure an error that varies, and explore again, until the measurements span the posterior."""
-        carried, measure = carriage.carried, self._objective(carriage.finest)
-        work = self.problem.work + carriage.finest.extra_work
-        for again in range(_MOST_ROUNDS):
-            rough = carried.unmeasured(integral, slack=2.0 if again else 1.0)
-            if again and not rough:
-                break
-            fine = self.workers.map_factorising(lambda point: measure(point.z, point), rough, work)
-            better = Carried(carried.objective, [*carried.pairs, *zip(rough, fine, strict=True)], carried.warp)
-            earlier = integral._replace(visited=[better.added(carried.added(each, -1.0)) for each in integral.visited])
-            integral, carried = resumed(self._explorer(method, better), earlier, self.chart.sides, tolerance), better
-        return carriage._replace(carried=carried), integral
+        return objective.adjusted(self.problem, posterior, integral) if isinstance(objective, Carried) else posterior
 
     def _at_the_mode(self, objective: Objective, start: Point) -> Posterior:
         mode, curvature, converged = maximise(objective, start, self.curvature, 1e-6, 1e-6)

@@ -9,14 +9,15 @@ import numpy as np
 
 from nestlap.arrays import Floats
 from nestlap.inference.covariance import inverse_root
-from nestlap.inference.integration import Integral
+from nestlap.inference.integration import Explorer, Integral, resumed
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Problem
-from nestlap.inference.search import Objective, Point
+from nestlap.inference.search import Objective, Point, attempt
 from nestlap.inference.surrogate import Frame
 from nestlap.inference.warp import Warp
 from nestlap.workers import spread
 
+_MOST_ROUNDS = 3
 _LEVERAGE = 0.3  # for each coefficient of a linear fit, the most that measurements leave on average over the posterior
 
 
@@ -57,7 +58,23 @@ class Carried:
         rise, pull = self.rise + offset @ (self.pull + 0.5 * self.bend @ offset), self.pull + self.bend @ offset
         return replace(point, height=point.height + sign * rise, gradient=point.gradient + sign * pull * at.slopes[0])
 
-    def unmeasured(self, integral: Integral, slack: float) -> list[Point]:
+    def remeasured(
+        self, cheap: Explorer, dear: Explorer, integral: Integral, sides: Floats, tolerance: float
+    ) -> tuple["Carried", Integral]:
+        """Measure the error at more points and explore again, until the measurements span the posterior."""
+        carried = self
+        for again in range(_MOST_ROUNDS):
+            rough = carried._unmeasured(integral, slack=2.0 if again else 1.0)
+            if again and not rough:
+                break
+            fine = dear.map(lambda point: attempt(dear.objective, point.z, point), rough)
+            pairs = [(before, after) for before, after in zip(rough, fine, strict=True) if after is not None]
+            better = Carried(self.objective, [*carried.pairs, *pairs], self.warp)
+            earlier = integral._replace(visited=[better.added(carried.added(each, -1.0)) for each in integral.visited])
+            carried, integral = better, resumed(cheap._replace(objective=better), earlier, sides, tolerance)
+        return carried, integral
+
+    def _unmeasured(self, integral: Integral, slack: float) -> list[Point]:
         """The fewest of a design's points, by the cheap method, at which measurements would span the posterior."""
         frame = Frame.fitted(self.warp(integral.sample).u, integral.sample_weights)
         known, offered = (
@@ -76,8 +93,9 @@ class Carried:
             inverse -= np.outer(solved[best], solved[best])
         return [self.added(integral.points[i], -1.0) for i in chosen]
 
-    def adjusted(self, problem: Problem, posterior: Posterior, z: Floats) -> Posterior:
-        """A posterior of the cheap method's components at rows of z, with the error added in place."""
+    def adjusted(self, problem: Problem, posterior: Posterior, integral: Integral) -> Posterior:
+        """A posterior of the cheap method's components at an integral's points, with the error added in place."""
+        z = np.array([point.z for point in integral.points])
         changes = [_changes(before.state, after.state) for before, after in self.pairs]
         shares = np.column_stack([np.ones(len(z)), self.warp(z).u - self.origin]) @ self.blend
 

@@ -1,7 +1,7 @@
 """Integrate over the hyperparameters, on a design that grows until it has found the posterior's shape."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
@@ -43,12 +43,12 @@ class Integral(NamedTuple):
 
 
 class Explorer(NamedTuple):
-    """A log posterior, the error in it, the arithmetic that one point takes, and a map of a task over rows of z."""
+    """A log posterior, the error in it, the arithmetic that one point takes, and a map of a task over threads."""
 
     objective: Objective
     noise: float
     work: float
-    map: Callable[[Callable[[Floats], Point | None], Floats], list[Point | None]]
+    map: Callable[[Callable[[Any], Any], Iterable[Any]], list[Any]]
 
     def visit(self, known: Sequence[Point], frame: Frame, wanted: Floats) -> list[Point]:
         """The objective at rows of z, each started from the nearest known point, and moved towards it if it fails."""

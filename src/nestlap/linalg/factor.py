@@ -16,11 +16,12 @@ from nestlap.linalg.gram import Gram
 from nestlap.linalg.layout import Branches, Layout
 from nestlap.linalg.schur import Schur
 from nestlap.linalg.series import Series
-from nestlap.linalg.substitution import put, quadratic_forms, substitute
+from nestlap.linalg.substitution import put, quadratic_forms, squared_norms, substitute
 from nestlap.linalg.supernodal import cholesky, invert
-from nestlap.workers import halves, private, together, worth_a_thread
+from nestlap.workers import halves, private, runs, spread, together, worth_a_thread
 
 _LARGE = 2**22  # entries
+_FAR, _BLOCK = 3e4, 32  # a row that reads more of the factor is solved for together with so many others
 
 
 class NotPositiveDefinite(ArithmeticError):
@@ -211,14 +212,18 @@ class Factor:
         analysis, thin, size = self._analysis, design.sparse, len(self._analysis.order)
         ranked = sparse.csr_array((thin.data.copy(), analysis.ranks[thin.indices], thin.indptr), shape=thin.shape)
         ranked.sort_indices()
-        pointers, entries = ranked.indptr.astype(np.int64), (ranked.indices.astype(np.int32), ranked.data)
         forms, known = np.empty(design.shape[0]), (*analysis.layout, self._panels, self.inverse)
+        budget = np.inf if self._series else _FAR
+        pointers, *entries = _arrays(ranked)
 
-        def of_rows(first: int, stop: int) -> None:
+        def of_rows(own: slice) -> None:
             workspace = np.empty((3, size), dtype=np.int64), np.empty((3, size))
-            quadratic_forms(*known, pointers[first : stop + 1], *entries, *workspace, forms[first:stop])
+            quadratic_forms(*known, pointers[own.start : own.stop + 1], *entries, *workspace, budget, forms[own])
 
-        halves(of_rows, len(forms), 200.0 * len(ranked.data))
+        spread(of_rows, runs(len(forms), 2**12), 200.0 * len(ranked.data) * min(2**12 / (len(forms) + 1), 1))
+        if (far := np.flatnonzero(np.isnan(forms))).size:
+            far = far[np.argsort(ranked.indices[ranked.indptr[far]], kind="stable")]  # neighbours share a path
+            forms[far] = self._squared_norms(ranked[far])
         if design.border.size:  # the dense columns' part, from their columns of the inverse
             units = np.zeros((size, len(design.border)))
             units[design.border, np.arange(len(design.border))] = 1.0
@@ -226,3 +231,21 @@ class Factor:
             columns[design.border] /= 2
             forms += 2 * np.einsum("ij,ij->i", design @ columns, design.dense)
         return forms
+
+    def _squared_norms(self, ranked: sparse.csr_array) -> Floats:
+        """|L⁻¹a|² for rows that reach far up the tree, in blocks that BLAS takes."""
+        analysis, (pointers, *entries), norms = self._analysis, _arrays(ranked), np.zeros(ranked.shape[0])
+
+        def of_rows(first: int, stop: int) -> None:
+            x, reached = np.zeros(ranked.shape[1] * _BLOCK), np.zeros(len(self._starts) - 1, dtype=np.uint8)
+            workspace = x, reached, private(analysis.most_below * _BLOCK), blas.scratch(), True
+            for start in range(first, stop, _BLOCK):
+                own = norms[start : min(start + _BLOCK, stop)]
+                squared_norms(*analysis.layout, self._panels, pointers[start:], *entries, *workspace, own)
+
+        halves(of_rows, len(norms), 1e5 * len(norms))
+        return norms
+
+
+def _arrays(rows: sparse.csr_array) -> tuple[Ints, Ints, Floats]:
+    return rows.indptr.astype(np.int64), rows.indices.astype(np.int32), rows.data

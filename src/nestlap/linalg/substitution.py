@@ -129,16 +129,19 @@ def quadratic_forms(
     entries: Floats,
     lists: Ints,
     values: Floats,
+    budget: float,
     out: Floats,
 ) -> None:
     """aᵀH⁻¹a for sparse rows a, whose nodes are sorted in the order of elimination.
 
     A row is eliminated up the tree until what is left of it lies within one supernode's rows, where
-    the selected inverse has every pair. A row within the pattern takes no step at all.
+    the selected inverse has every pair. A row within the pattern takes no step at all. One that would
+    read more than `budget` entries of the factor is given up, as NaN.
     """
     support, merged, places, value, kept, local = lists[0], lists[1], lists[2], values[0], values[1], values[2]
     for row in range(len(out)):
         count, total = pointers[row + 1] - pointers[row], 0.0
+        left = budget
         for i in range(count):
             support[i], value[i] = nodes[pointers[row] + i], entries[pointers[row] + i]
         while count:
@@ -149,6 +152,10 @@ def quadratic_forms(
             if not outside:
                 break
             listed, width, height = starts[s, 1], starts[s + 1, 0] - starts[s, 0], starts[s + 1, 1] - starts[s, 1]
+            left -= width * height
+            if left < 0:
+                count, total = 0, np.nan
+                break
             for i in range(height):
                 local[i] = 0.0
             outside, lowest = 0, places[0]
@@ -180,3 +187,40 @@ def quadratic_forms(
                 across += inverse[np.uint64(base + places[np.uint64(i)])] * value[np.uint64(i)]
             total += value[j] * (2 * across + value[j] * inverse[base + places[j]])
         out[row] = total
+
+
+@kernel
+def squared_norms(
+    starts: Ints,
+    rows: Ints,
+    owners: Ints,
+    factor: Floats,
+    pointers: Ints,
+    nodes: Ints,
+    entries: Floats,
+    x: Floats,
+    reached: Ints,
+    spare: Floats,
+    scratch: Ints,
+    forward: bool,
+    out: Floats,
+) -> None:
+    """Add |L⁻¹a|² for a few sparse rows a, together and over only the supernodes that they reach.
+
+    `x` and `reached` are zero before and after.
+    """
+    count = len(out)
+    for k in range(count):
+        for place in range(pointers[k], pointers[k + 1]):
+            x[nodes[place] * count + k], reached[owners[nodes[place]]] = entries[place], 1
+    for s in range(len(reached)):
+        if not reached[s]:
+            continue
+        substitute(starts, rows, factor, x, count, forward, spare, scratch, s, s + 1)
+        reached[s], below = 0, starts[s, 1] + starts[s + 1, 0] - starts[s, 0]
+        if below < starts[s + 1, 1]:
+            reached[owners[rows[below]]] = 1
+        for column in range(starts[s, 0], starts[s + 1, 0]):
+            own = x[column * count : (column + 1) * count]
+            for k in range(count):
+                out[k], own[k] = out[k] + own[k] * own[k], 0.0

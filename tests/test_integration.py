@@ -1,0 +1,62 @@
+"""The exploration of the hyperparameters, against closed forms and against dearer runs."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+
+import nestlap as nl
+from nestlap.inference.integration import Explorer, integrate
+from nestlap.inference.laplace import laplace
+from nestlap.inference.problem import Prior
+from nestlap.inference.search import Point
+
+
+def binary_panel(subjects, seed):
+    """Eight irregular visits each, where a subject's own level trades off against a slow process."""
+    rng = np.random.default_rng(seed)
+    times = np.sort(rng.uniform(0, 10, (subjects, 8)))
+    root = np.linalg.cholesky(1 + 1.5 * np.exp(-0.4 * np.abs(times[:, :, None] - times[:, None])))
+    eta = -0.5 + (root @ rng.normal(size=(subjects, 8, 1))).ravel()
+    return pd.DataFrame({"id": np.arange(len(eta)) // 8, "t": times.ravel(), "y": rng.random(len(eta)) < expit(eta)})
+
+
+def hyperparameters(data):
+    return nl.fit("y ~ (1 | id) + ou(t, group_var=id)", data, "binomial", control=nl.Control(progress=False)).hyper()
+
+
+def test_a_design_around_a_false_mode_moves_to_the_true_one():
+    def objective(z, near=None):
+        heights = np.array([-0.5 * z[0] ** 2, 12 - 0.5 * (z[0] - 6) ** 2])
+        height = np.logaddexp(*heights)
+        return Point(z, height, np.array([np.exp(heights - height) @ [-z[0], 6 - z[0]]]), None)
+
+    explorer = Explorer(objective, 0.002, 0.0, lambda task, items: [task(item) for item in items])
+    integral = integrate(explorer, objective(np.zeros(1)), np.eye(1), np.zeros(1), 0.04)
+    assert integral.sample_weights @ integral.sample[:, 0] == pytest.approx(6, abs=0.02)
+    assert integral.log_integral == pytest.approx(12 + 0.5 * np.log(2 * np.pi), abs=0.02)
+
+
+def test_a_large_panel_recovers_the_truth_where_laplace_finds_no_subject_effect():
+    found = hyperparameters(binary_panel(7000, 1))
+    assert (np.abs(found.estimate - [1.0, 1.5**0.5, 0.4]) < 3 * found.std_error).all()
+    assert found.std_error.iloc[0] < 0.08
+
+
+def test_a_carried_correction_holds_along_a_ridge(monkeypatch):
+    data = binary_panel(400, 1)
+    carried = hyperparameters(data)
+    monkeypatch.setattr("nestlap.inference.bayes._DEAR", np.inf)
+    everywhere = hyperparameters(data)
+    assert not carried.equals(everywhere)
+    assert (np.abs(carried.estimate - everywhere.estimate) < 0.125 * everywhere.std_error).all()
+    np.testing.assert_allclose(carried.std_error, everywhere.std_error, rtol=0.1)
+
+
+def test_the_evidence_stays_level_as_the_noise_vanishes():
+    walk = np.random.default_rng(0).normal(size=20_000).cumsum()
+    fit = nl.fit("y ~ ou(t)", {"t": np.arange(20_000), "y": walk})
+    solution = fit._solution
+    prior = solution.model.parameters[-1].prior
+    values = [np.append(solution.posterior.values[0, :-1], prior.value(z)) for z in (-5.0, -6.0, -9.0)]
+    assert np.ptp([laplace(Prior(solution.assembly.problem, each)).log_evidence for each in values]) < 0.05
