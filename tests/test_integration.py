@@ -31,7 +31,7 @@ def test_a_design_around_a_false_mode_moves_to_the_true_one():
         height = np.logaddexp(*heights)
         return Point(z, height, np.array([np.exp(heights - height) @ [-z[0], 6 - z[0]]]), None)
 
-    explorer = Explorer(objective, 0.002, 0.0, lambda task, items: [task(item) for item in items])
+    explorer = Explorer(objective, 0.002, 1e3, lambda task, items: [task(item) for item in items])
     integral = integrate(explorer, objective(np.zeros(1)), np.eye(1), np.zeros(1), 0.04)
     assert integral.sample_weights @ integral.sample[:, 0] == pytest.approx(6, abs=0.02)
     assert integral.log_integral == pytest.approx(12 + 0.5 * np.log(2 * np.pi), abs=0.02)
