@@ -177,9 +177,9 @@ def average_information(approximation: Approximation) -> Floats:
         else:
             information[problem.family_values, problem.family_values] = d_density @ d_density.T
     if working.size:
-        weighted = curvature[:, None] * working
-        projected = problem.design.transpose_times(weighted)
-        information[latent, latent] = 0.5 * (
-            working.T @ weighted - projected.T @ approximation.covariance.solve(projected)
-        )
+        projected, products = np.empty((working.shape[1], problem.size)), np.empty((working.shape[1],) * 2)
+        for i, column in enumerate(working.T):
+            weighted = curvature * column
+            projected[i], products[i] = problem.design.transpose_times(weighted), weighted @ working
+        information[latent, latent] = 0.5 * (products - projected @ approximation.covariance.solve(projected.T))
     return information

@@ -34,8 +34,11 @@ def graph(size: int, rows: Ints, columns: Ints, design: sparse.csr_array) -> Gra
     """Join the listed pairs, and any two nodes that share a row of the design."""
     ends = np.empty((len(rows), 2), dtype=np.int32)
     ends[:, 0], ends[:, 1] = rows, columns
-    members = np.concatenate([design.indices, ends.ravel()], dtype=np.int32)
-    starts = np.concatenate([design.indptr, design.nnz + 2 * np.arange(1, len(rows) + 1)], dtype=np.int64)
+    starts, members = np.zeros(len(design.indptr), dtype=np.int64), np.empty(design.nnz, dtype=np.int32)
+    indices = design.indptr.astype(np.int64), design.indices.astype(np.int32, copy=False)
+    starts = starts[: _drop_repeats(*indices, np.full(size, -1), starts, members) + 1]
+    members = np.concatenate([members[: starts[-1]], ends.ravel()])
+    starts = np.concatenate([starts, starts[-1] + 2 * np.arange(1, len(rows) + 1)])
     cursors = np.concatenate([[0], np.bincount(members, minlength=size).cumsum()], dtype=np.int64)
     sets, pointers = np.empty(len(members), dtype=np.int32), np.zeros(size + 1, dtype=np.int64)
     _invert(starts, members, cursors.copy(), sets)
@@ -43,6 +46,25 @@ def graph(size: int, rows: Ints, columns: Ints, design: sparse.csr_array) -> Gra
     neighbours = np.empty(pointers[-1], dtype=np.int32)
     _neighbours(starts, members, cursors, sets, np.full(size, -1, dtype=np.int32), pointers, neighbours)
     return Graph(pointers, neighbours)
+
+
+@kernel
+def _drop_repeats(pointers: Ints, nodes: Ints, latest: Ints, starts: Ints, members: Ints) -> int:
+    """List the rows that join nodes, less those that repeat the latest with the same first node, and count them."""
+    count = 0
+    for row in range(len(pointers) - 1):
+        first, length = pointers[row], pointers[row + 1] - pointers[row]
+        if length < 2:
+            continue
+        other = latest[nodes[first]]
+        same = other >= 0 and starts[other + 1] - starts[other] == length
+        for k in range(length):
+            members[starts[count] + k] = nodes[first + k]
+            same = same and members[starts[other] + k] == nodes[first + k]
+        if not same:
+            latest[nodes[first]], starts[count + 1] = count, starts[count] + length
+            count += 1
+    return count
 
 
 @kernel
