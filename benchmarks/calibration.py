@@ -20,7 +20,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 from scipy import stats
 from scipy.spatial.distance import cdist
-from scipy.special import expit
+
 
 import nestlap as nl
 
@@ -47,7 +47,9 @@ def binary_panel(rng, truth):
     x, treated = rng.normal(size=len(subject)), subject % 2
     eta = truth["Intercept"] + truth["x"] * x + truth["treated"] * treated
     eta += rng.normal(0, truth["id.sd"], subjects)[subject]
-    return pd.DataFrame({"y": rng.binomial(1, expit(eta)), "eta": eta, "x": x, "treated": treated, "id": subject})
+    return pd.DataFrame(
+        {"y": rng.binomial(1, stats.logistic.cdf(eta)), "eta": eta, "x": x, "treated": treated, "id": subject}
+    )
 
 
 def poisson_bym2(rng, truth):

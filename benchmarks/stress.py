@@ -3,7 +3,8 @@
     python benchmarks/stress.py [--models 2000] [--first 0] [--jobs 2] [--rscript Rscript]
 
 A model goes wrong if it crashes, hangs, or presents a number that is not finite. Gaussian fits are
-compared with dense algebra and, given --rscript, maximum-likelihood fits with grouped terms with glmmTMB.
+compared with dense algebra, the default mode's evidence with Laplace's and, given --rscript, maximum-likelihood fits
+with grouped terms with glmmTMB.
 """
 
 import argparse
@@ -104,11 +105,15 @@ def attempt(seed):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             warnings.simplefilter("ignore", nl.ModelWarning)
-            fit = nl.fit(formula, data, control=nl.Control(threads=1, progress=False), **options)
+            control = nl.Control(threads=1, progress=False)
+            fit = nl.fit(formula, data, control=control, **options)
             tables = [fit.summary(), fit.predict(), fit.hyper().filter(regex="(?<!precision)$", axis=0)]
             finite = np.isfinite(fit.logLik()) and all(np.isfinite(table).all(axis=None) for table in tables)
             record |= {"outcome": "not finite" if not finite else "converged" if fit.converged else "not converged"}
             record |= {"loglik": fit.logLik(), "fell back": "fell back" in fit.selection_reason, "report": repr(fit)}
+            if options["mode"] == "auto":
+                plain = nl.fit(formula, data, control=control, **options | {"mode": "nested_laplace"})
+                record["leap"] = fit.logLik() - plain.logLik()
             if options["family"] == "gaussian" and options["mode"] == "ml":
                 record["dense miss"] = dense_miss(fit, formula, data)
     except nl.ModelError as error:
@@ -153,10 +158,14 @@ if __name__ == "__main__":
     results = pd.DataFrame(
         Parallel(args.jobs, timeout=300 if args.jobs > 1 else None)(delayed(attempt)(seed) for seed in seeds)
     )
-    results = results.reindex(columns=results.columns.union(["detail", "dense miss", "zero_inflation"], sort=False))
+    results = results.reindex(
+        columns=results.columns.union(["detail", "dense miss", "leap", "zero_inflation"], sort=False)
+    )
     print(dict(Counter(results["outcome"])), f"fell back on Laplace: {results['fell back'].sum()}")
     print(f"seconds: median {results['seconds'].median():.2f}, most {results['seconds'].max():.1f}")
     print(f"against dense algebra: {results['dense miss'].count()} fits, worst miss {results['dense miss'].max():.1e}")
+    leaps = results["leap"].dropna()
+    print(f"log evidence less Laplace's: {len(leaps)} fits, over 5 in", leaps[leaps.abs() > 5].round(1).to_dict())
     wrong = (results["outcome"] != "converged") | (results["dense miss"] > 1e-3) | (results["seconds"] > 10)
     for row in results[wrong].astype(object).fillna("").to_dict("records"):
         print(

@@ -3,12 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from scipy.special import expit
 
 import nestlap as nl
 from nestlap.inference.integration import Explorer, integrate
-from nestlap.inference.laplace import laplace
-from nestlap.inference.problem import Prior
 from nestlap.inference.search import Point
 
 
@@ -53,10 +52,11 @@ def test_a_carried_correction_holds_along_a_ridge(monkeypatch):
     np.testing.assert_allclose(carried.std_error, everywhere.std_error, rtol=0.1)
 
 
-def test_the_evidence_stays_level_as_the_noise_vanishes():
-    walk = np.random.default_rng(0).normal(size=20_000).cumsum()
-    fit = nl.fit("y ~ ou(t)", {"t": np.arange(20_000), "y": walk})
-    solution = fit._solution
-    prior = solution.model.parameters[-1].prior
-    values = [np.append(solution.posterior.values[0, :-1], prior.value(z)) for z in (-5.0, -6.0, -9.0)]
-    assert np.ptp([laplace(Prior(solution.assembly.problem, each)).log_evidence for each in values]) < 0.05
+def test_the_noise_has_a_floor_only_where_the_nodes_can_fit_every_row():
+    rng, rows = np.random.default_rng(0), np.arange(10_000)
+    walk = rng.normal(size=10_000).cumsum()
+    fit = nl.fit("y ~ ou(t)", {"t": rows, "y": walk}, priors={"gaussian.sd": stats.halfnorm(scale=1e-7)})
+    assert fit.converged
+    assert 1e-4 < fit.hyper().estimate["gaussian.sd"] / walk.std() < 5e-4
+    precise = {"g": rows % 50, "y": rng.normal(size=50)[rows % 50] + 1e-5 * rng.normal(size=10_000)}
+    assert nl.fit("y ~ (1 | g)", precise).hyper().estimate["gaussian.sd"] == pytest.approx(1e-5, rel=0.03)

@@ -31,13 +31,12 @@ def _uniform(z: Any, low: float, high: float) -> Any:
 
 @dataclass(frozen=True)
 class Exponential:
-    """The exponential prior, which levels off at `least`."""
+    """The exponential prior."""
 
     mean: float
-    least: float = 0.0
 
     def value(self, z: Any) -> Any:
-        return np.hypot(self.mean * (1e-12 - special.log_ndtr(-z)), self.least)
+        return self.mean * (1e-12 - special.log_ndtr(-z))
 
     def locate(self, value: float) -> float:
         return float(-special.ndtri_exp(-value / self.mean))
@@ -124,6 +123,20 @@ class Power:
 
     def locate(self, value: float) -> float:
         return self.inner.locate((value / self.factor) ** (1 / self.exponent))
+
+
+@dataclass(frozen=True)
+class Floored:
+    """A positive value that levels off at `least`."""
+
+    inner: Coordinate
+    least: float
+
+    def value(self, z: Any) -> Any:
+        return np.hypot(self.inner.value(z), self.least)
+
+    def locate(self, value: float) -> float:
+        return self.inner.locate(max(value**2 - self.least**2, 0.01 * self.least**2) ** 0.5)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ class Parameter:
         The value at which `priors=` holds it.
     restarts : tuple of float
         Values far above the start, near which there may be a second optimum.
+    floor : float
+        For noise, the value below which rounding errors swamp the evidence if the nodes can fit every row.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Parameter:
     aliases: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     fixed: float | None = None
     restarts: tuple[float, ...] = ()
+    floor: float = 0.0
 
     def side(self) -> float:
         """1 if the prior's map rises with an sd, −1 if it falls with one, as a precision's does, and otherwise 0."""

@@ -209,7 +209,7 @@ def runs(rows: int, longest: int = _RUN) -> list[slice]:
 
 def halves(task: Callable[[int, int], _Result], rows: int, work: float, middle: int | None = None) -> list[_Result]:
     """``task(first, stop)`` for all the rows at once or, if the work is worth two threads, for each half."""
-    if not worth_a_thread(work / 2):
+    if rows < 2 or not worth_a_thread(work / 2):
         return [task(0, rows)]
     middle = rows // 2 if middle is None else middle
     return together(lambda: task(0, middle), lambda: task(middle, rows), work / 2)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from nestlap.arrays import Floats
-from nestlap.coordinates import Exponential, FoldedScale
+from nestlap.coordinates import FoldedScale
 from nestlap.families.links import Identity, Link
 from nestlap.families.observations import Observations
 from nestlap.families.protocol import Family
@@ -26,8 +26,8 @@ class Gaussian(Family):
     def parameters(self, data: Observations, scale: float, typical: float) -> tuple[Parameter, ...]:
         # Rounding errors in the coefficients' precision grow as rows / sd², where a latent term can fit every row.
         least = float(np.clip(2e-6 * np.sqrt(len(data.y)), 1e-5, 5e-4))
-        prior, search = Exponential(scale, 0.2 * least * typical), FoldedScale(typical, least)
-        return (replace(standard_deviation(f"{self.name}.sd", scale, typical), prior=prior, search=search),)
+        noise = standard_deviation(f"{self.name}.sd", scale, typical)
+        return (replace(noise, search=FoldedScale(typical, least), floor=least * typical),)
 
     def derivatives(self, data: Observations, eta: Floats, values: Floats, order: int) -> list[Floats]:
         precision = values[0] ** -2

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nestlap.arrays import Floats, Ints
+from nestlap.coordinates import Floored
 from nestlap.inference.approximation import Approximation, Unsettled
 from nestlap.inference.carrying import Carried
 from nestlap.inference.integration import Explorer, Integral, gaussian_frame, integrate, star
@@ -57,6 +58,8 @@ class Bayes:
     """
 
     def __init__(self, problem: Problem, parameters: Sequence[Parameter], workers: Workers, mode: str) -> None:
+        if problem.size >= len(problem.offset):
+            parameters = [replace(p, prior=Floored(p.prior, p.floor)) if p.floor else p for p in parameters]
         self.problem, self.workers, self.asked, self.chart = problem, workers, mode, Chart(parameters, priors=True)
 
         def by_laplace(z: Floats, near: Point) -> Point:

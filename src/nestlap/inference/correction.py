@@ -60,8 +60,12 @@ def corrected(propagated: Propagated, correctors: Sequence[Corrector]) -> Approx
     curvature = here.sites.curvature + np.maximum(change.curvature, -0.95 * np.abs(here.sites.curvature))
     sites, covariance = Sites.through(problem.predictor(moved), slope, curvature), prior.covariance(curvature)
     force = problem.design.transpose_times(slope) - prior.times(moved)
-    centre, left = moved + covariance.solve(force), force * (1 - change.integrated)
-    log_evidence = before.log_evidence + change.log_mass + 0.5 * left @ covariance.solve(left)
+    left = force * (1 - change.integrated)
+    # What the other nodes gain by yielding is of second order. Where it outgrows the first, the expansion has failed.
+    gained = 0.5 * left @ covariance.solve(left)
+    trust = 1 / (1 + (gained / (1 + abs(change.log_mass))) ** 4)
+    centre = moved + covariance.solve(force - (1 - trust) * left)
+    log_evidence = before.log_evidence + change.log_mass + trust * gained
     score = prior.score(prior.covariances(covariance) + change.covariances, centre, np.zeros(problem.size))
     gradient = np.concatenate([score, before.gradient[problem.family_values] + change.family_score])
     skew = before.skew + change.skew

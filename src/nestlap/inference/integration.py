@@ -56,12 +56,19 @@ class Explorer(NamedTuple):
 
         def task(z: Floats) -> Point | None:
             near = known[int(squared_distances(frame.standard(z[None]), standard).argmin())]
-            return attempt(self.objective, z, near) or attempt(self.objective, 0.5 * (z + near.z), near)
+            tried = (attempt(self.objective, place, near) for place in (z, 0.5 * (z + near.z)))
+            return next((point for point in tried if point and _is_plausible(point, near)), None)
 
         found = [point for point in self.map(task, wanted) if point is not None]
         if 2 * len(found) <= len(wanted):
             raise Unsettled
         return found
+
+
+def _is_plausible(point: Point, near: Point) -> bool:
+    """Whether the slopes at either end can explain the rise to a point. An approximation that breaks down may leap."""
+    step = point.z - near.z
+    return bool(point.height - near.height < 3 + 2 * max(step @ near.gradient, step @ point.gradient, 0))
 
 
 def _arrays(points: Sequence[Point]) -> tuple[Floats, Floats, Floats]:

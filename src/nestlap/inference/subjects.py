@@ -227,9 +227,9 @@ def _correct(
     between = to_rows @ implied @ to_rows.mT
     _diagonal(between)[...] += shared
     cubes = between * between * between
-    d_skew = _ridge_solve(
-        cubes, third - (cubes @ (propagated.approximation.skew[rows] * (rows >= 0))[..., None])[..., 0], scale
-    )
+    missing = third - (cubes @ (propagated.approximation.skew[rows] * (rows >= 0))[..., None])[..., 0]
+    # The shared nodes sum the weights of all the rows that they rule, and with them the draws' noise.
+    d_skew = _ridge_solve(cubes, missing, scale * (1 - shared / here.sd[rows] ** 2))
 
     used, own, listed = rows[active], batch.nodes >= 0, batch.places >= 0
     change.integrated[batch.nodes[own]] = 1.0

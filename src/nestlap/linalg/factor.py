@@ -171,7 +171,7 @@ class Factor:
     @property
     def inverse(self) -> Floats:
         """H⁻¹ on the factor's pattern, in the same panels."""
-        if self._inverse is None:  # before Python 3.12, all of a class's cached properties wait on one lock
+        if (panels := self._inverse) is None:  # before Python 3.12, all of a class's cached properties wait on one lock
             analysis = self._analysis
             panels = self._with_schur(self._series) if self._series else np.empty(len(self._panels))
             whole = self._starts[analysis.looped, 2]
@@ -186,7 +186,7 @@ class Factor:
                 (self._series.invert if self._series else dense.invert)(analysis.root(panels))
             analysis.downwards(run, analysis.looped, analysis.branches.work)
             self._inverse = panels
-        return self._inverse
+        return panels
 
     def _with_schur(self, series: Series) -> Floats:
         """Panels of which the last holds the matrix that a series stands for."""
@@ -221,7 +221,7 @@ class Factor:
             quadratic_forms(*known, pointers[own.start : own.stop + 1], *entries, *workspace, budget, forms[own])
 
         spread(of_rows, runs(len(forms), 2**12), 200.0 * len(ranked.data) * min(2**12 / (len(forms) + 1), 1))
-        if (far := np.flatnonzero(np.isnan(forms))).size:
+        if (far := np.flatnonzero(forms == -np.inf)).size and not self._series:
             far = far[np.argsort(ranked.indices[ranked.indptr[far]], kind="stable")]  # neighbours share a path
             forms[far] = self._squared_norms(ranked[far])
         if design.border.size:  # the dense columns' part, from their columns of the inverse

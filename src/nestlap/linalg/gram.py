@@ -77,8 +77,7 @@ class Gram:
     """
 
     def __init__(self, design: Design, layout: Layout, ranks: Ints, corner: Ints) -> None:
-        starts, _, owners = layout
-        self.design, self.dense, self.corner, self.entries = design, design.dense, corner, int(starts[-1, 2])
+        self.design, self.dense, self.corner, self.entries = design, design.dense, corner, int(layout.starts[-1, 2])
         pointers, nodes = design.sparse.indptr.astype(np.int32), ranks[design.sparse.indices]
         lengths = np.diff(pointers)
         count, before = (int(some @ (some + 1.0)) // 2 for some in (lengths, lengths[: design.cut[0]]))
@@ -87,7 +86,7 @@ class Gram:
         limits.require_memory(4.0 * count, "The pairs of latent nodes in each row", "Use fewer latent terms.")
         pairs = np.empty(count, dtype=np.uint32)
         _pair_positions(*layout, pointers, nodes, pairs)
-        ends = starts[owners, 2] + (np.arange(1, len(owners) + 1) - starts[owners, 0]) * np.diff(starts[:, 1])[owners]
+        ends = layout.column_ends()
         self.rows = pointers, (ends - len(corner)).astype(np.uint32)[nodes], design.sparse.data, pairs, design.dense
         self.narrow, self.lower = len(corner) <= _NARROW, np.tri(len(corner), dtype=bool)
 

@@ -30,6 +30,11 @@ class Layout(NamedTuple):
     rows: Ints
     owners: Ints
 
+    def column_ends(self) -> Ints:
+        """Where each column stops among the panels."""
+        starts, _, owners = self
+        return starts[owners, 2] + (np.arange(1, len(owners) + 1) - starts[owners, 0]) * np.diff(starts[:, 1])[owners]
+
 
 @kernel
 def _supernodes(parents: Ints, counts: Ints, owners: Ints) -> None:

@@ -68,7 +68,7 @@ class Schur(NamedTuple):
 
         pointers = np.concatenate([[0], lengths.cumsum()], dtype=np.int32)
         back = np.arange(pointers[-1]) - np.repeat(pointers[1:], lengths)  # from the end of each column
-        stops = starts[owners, 2] + (np.arange(1, first + 1) - starts[owners, 0]) * np.diff(starts[:, 1])[owners]
+        stops = layout.column_ends()[:first]
         local = rows[np.repeat(starts[owners + 1, 1], lengths) + back] - np.int32(first)
         by_column = sparse.csr_array((np.repeat(stops, lengths) + back, local, pointers), shape=(first, width))
         return cls(own, by_column.T.tocsr(), by_column)

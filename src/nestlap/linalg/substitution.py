@@ -136,7 +136,7 @@ def quadratic_forms(
 
     A row is eliminated up the tree until what is left of it lies within one supernode's rows, where
     the selected inverse has every pair. A row within the pattern takes no step at all. One that would
-    read more than `budget` entries of the factor is given up, as NaN.
+    read more than `budget` entries of the factor is given up, as −∞.
     """
     support, merged, places, value, kept, local = lists[0], lists[1], lists[2], values[0], values[1], values[2]
     for row in range(len(out)):
@@ -154,7 +154,7 @@ def quadratic_forms(
             listed, width, height = starts[s, 1], starts[s + 1, 0] - starts[s, 0], starts[s + 1, 1] - starts[s, 1]
             left -= width * height
             if left < 0:
-                count, total = 0, np.nan
+                count, total = 0, -np.inf
                 break
             for i in range(height):
                 local[i] = 0.0
