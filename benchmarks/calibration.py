@@ -21,7 +21,6 @@ from joblib import Parallel, delayed
 from scipy import stats
 from scipy.spatial.distance import cdist
 
-
 import nestlap as nl
 
 LEVELS = (0.5, 0.95)

@@ -15,6 +15,7 @@ import time
 import traceback
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -112,8 +113,9 @@ def attempt(seed):
             record |= {"outcome": "not finite" if not finite else "converged" if fit.converged else "not converged"}
             record |= {"loglik": fit.logLik(), "fell back": "fell back" in fit.selection_reason, "report": repr(fit)}
             if options["mode"] == "auto":
-                plain = nl.fit(formula, data, control=control, **options | {"mode": "nested_laplace"})
-                record["leap"] = fit.logLik() - plain.logLik()
+                with suppress(nl.ModelError):
+                    plain = nl.fit(formula, data, control=control, **options | {"mode": "nested_laplace"})
+                    record["leap"] = fit.logLik() - plain.logLik() if plain.converged else np.nan
             if options["family"] == "gaussian" and options["mode"] == "ml":
                 record["dense miss"] = dense_miss(fit, formula, data)
     except nl.ModelError as error:

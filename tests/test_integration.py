@@ -7,7 +7,9 @@ from scipy import stats
 from scipy.special import expit
 
 import nestlap as nl
-from nestlap.inference.integration import Explorer, integrate
+from nestlap.inference.correction import corrected
+from nestlap.inference.integration import Explorer, gaussian_frame, integrate
+from nestlap.inference.propagation import propagate
 from nestlap.inference.search import Point
 
 
@@ -60,3 +62,28 @@ def test_the_noise_has_a_floor_only_where_the_nodes_can_fit_every_row():
     assert 1e-4 < fit.hyper().estimate["gaussian.sd"] / walk.std() < 5e-4
     precise = {"g": rows % 50, "y": rng.normal(size=50)[rows % 50] + 1e-5 * rng.normal(size=10_000)}
     assert nl.fit("y ~ (1 | g)", precise).hyper().estimate["gaussian.sd"] == pytest.approx(1e-5, rel=0.03)
+
+
+def test_a_correction_moves_the_evidence_to_second_order_only_while_that_is_small():
+    counts = np.random.default_rng(0).poisson(2, 50)
+    mixture = nl.fit("y ~ 1", {"y": counts}, "poisson")._solution.mixture
+    propagated = propagate(mixture.prior(0), mixture.sites(0), tolerance=1e-12)
+
+    def gain(sds):
+        def pushed(_, change):
+            change.slope += sds / propagated.gaussian.sd
+
+        return corrected(propagated, [pushed]).log_evidence - propagated.approximation.log_evidence
+
+    assert gain(0.4) == pytest.approx(0.5 * 0.4**2, rel=1e-3)
+    assert abs(gain(15.0)) < 0.01
+
+
+def test_a_leap_that_no_slope_explains_is_left_out():
+    def objective(z, near=None):
+        return Point(z, -0.5 * z[0] ** 2 + 50 * (z[0] > 2.2), -z, None)
+
+    explorer = Explorer(objective, 0.002, 1e3, lambda task, items: [task(item) for item in items])
+    mode = objective(np.zeros(1))
+    visited = explorer.visit([mode], gaussian_frame(mode.z, np.eye(1)), np.array([[3.0], [-3.0]]))
+    assert [point.z[0] for point in visited] == [1.5, -3.0]

@@ -229,7 +229,7 @@ def _correct(
     cubes = between * between * between
     missing = third - (cubes @ (propagated.approximation.skew[rows] * (rows >= 0))[..., None])[..., 0]
     # The shared nodes sum the weights of all the rows that they rule, and with them the draws' noise.
-    d_skew = _ridge_solve(cubes, missing, scale * (1 - shared / here.sd[rows] ** 2))
+    d_skew = _ridge_solve(cubes, missing * (1 - shared / here.sd[rows] ** 2), scale)
 
     used, own, listed = rows[active], batch.nodes >= 0, batch.places >= 0
     change.integrated[batch.nodes[own]] = 1.0
