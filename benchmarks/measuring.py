@@ -21,7 +21,7 @@ HERE = Path(__file__).resolve().parent
 BUILD = HERE.parent / "build" / "benchmarks"
 WORKLOADS = ("slopes", "crossed", "crossed_lmm", "panel_ar1", "panel_ou", "series", "areal", "gp", "multiscale")
 PYTHON_PEERS = ("gpboost", "glmm")
-LONG = 8  # seconds, beside which loading the compiled code is a few percent
+LONG = 20  # seconds, beside which loading the compiled code is a few percent
 THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "RAYON_NUM_THREADS")
 
 
@@ -167,8 +167,9 @@ def prepare(name, file, reference):
     held_out = data.get("test", pd.Series(0, data.index)) == 1
     train, test = data[~held_out], data[held_out]
 
-    def fit(mode, W=edges):  # the formula names W
-        result = nl.fit(case.formula, train, case.family, mode=mode, control=nl.Control(progress=False), **options)
+    def fit(mode, threads=None, W=edges):  # the formula names W
+        control = nl.Control(threads=threads, progress=False)
+        result = nl.fit(case.formula, train, case.family, mode=mode, control=control, **options)
         result.summary()
         return result
 

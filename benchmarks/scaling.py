@@ -1,6 +1,6 @@
 """How time and memory grow with the data, what a second thread gains, and how soon a new process answers.
 
-    python benchmarks/scaling.py [--parts startup threads series sizes] [--workloads slopes gp] [--modes ml auto]
+    python benchmarks/scaling.py [--parts startup threads series sizes] [--workloads slopes gp] [--modes ml]
 
 Each figure comes from its own process, and peak memory is that whole process's.
 """
@@ -34,11 +34,12 @@ def memory(result):
 def growth(small, large):
     """The ratio of two runs' times, and the cells that describe them."""
     ratio = large["seconds"] / small["seconds"] if finished(small, large) else None
-    return ratio, (outcome(small), outcome(large), f"{ratio:.1f}×" if ratio else "", memory(small), memory(large))
+    first = duration(large["first"]) if "first" in large else ""
+    return ratio, (outcome(small), outcome(large), f"{ratio:.1f}×" if ratio else "", first, memory(large))
 
 
 def sizes(args, ours):
-    yield header("Workload", "Fit", "1×", f"{FACTOR}×", "Ratio", "Memory at 1×", f"At {FACTOR}×", "Goal", "Verdict")
+    yield header("Workload", "Fit", "1×", f"{FACTOR}×", "Ratio", "Its first call", "Its memory", "Goal", "Verdict")
     for name in args.workloads:
         allowed = GROWTH_ALLOWED.get(name, USUAL_GROWTH)
         for mode in measuring.modes_of(name, args.modes):
@@ -51,12 +52,48 @@ def sizes(args, ours):
             yield row(name, "GPBoost", *growth(*runs)[1], "", "")
 
 
-def threads(args, ours):
-    yield header("Posterior of", "One thread", f"{args.threads} threads", "Speed-up", "Goal of 1.5×")
+def alternate(name, file, reference, several):
+    """Emit the least time of a posterior on one thread and on several, and how much of the first no thread can share."""
+    from nestlap import workers
+
+    plain, depth, shared = workers.Workers.map, [0], [0.0]
+
+    def clocked(self, task, items, work):
+        items = list(items)
+        if self.threads > 1 or depth[0] or len(items) < 2 or not workers.worth_a_thread(work):
+            return plain(self, task, items, work)
+        depth[0], start = 1, time.perf_counter()
+        try:
+            return plain(self, task, items, work)
+        finally:
+            depth[0], shared[0] = 0, shared[0] + time.perf_counter() - start
+
+    workers.Workers.map, (_, _, fit), runs = (
+        clocked,
+        measuring.prepare(name, file, reference),
+        {1: [], int(several): []},
+    )
+    while len(runs[1]) < 3 or (len(runs[1]) < 8 and sum(seconds for seconds, _ in runs[1]) < 8):
+        for count, found in runs.items():  # in turn, so that the machine's drift falls on both
+            shared[0], start = 0.0, time.perf_counter()
+            fit("auto", count)
+            found.append((time.perf_counter() - start, shared[0]))
+    (one, within), (many, _) = map(min, runs.values())
+    emit(one=one, many=many, serial=1 - within / one)
+
+
+def threads(args, _):
+    yield header("Posterior of", "One thread", f"{args.threads} threads", "Speed-up", "Serial", "Bound", "Goal of 1.5×")
     for name in args.workloads:
-        one, several = ours(name, "auto", 1, 1), ours(name, "auto", 1, args.threads)
-        ratio, _ = growth(several, one)
-        yield row(name, outcome(one), outcome(several), f"{ratio:.2f}×" if ratio else "", verdict((ratio or 0) >= 1.5))
+        file = measuring.data_file(name, args)
+        result = measuring.run_function(alternate, args, name, file, args.reference, args.threads)
+        if "error" in result:
+            yield row(name, result["error"], *[""] * 5)
+            continue
+        one, many, serial = result["one"], result["many"], result["serial"]
+        bound = 1 / (serial + (1 - serial) / args.threads)  # Amdahl's
+        cells = f"{one / many:.2f}×", f"{serial:.0%}", f"{bound:.2f}×", verdict(one >= 1.5 * many)
+        yield row(name, duration(one), duration(many), *cells)
 
 
 def series(args, ours):
@@ -104,7 +141,7 @@ def main():
     parser = measuring.parser(__doc__, timeout=240)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--modes", nargs="+", choices=("ml", "auto"), default=["ml"], help="for the sizes (ml)")
+    parser.add_argument("--modes", nargs="+", choices=("ml", "auto"), default=["ml", "auto"], help="for the sizes")
     parser.add_argument("--no-peer", action="store_true", help="leave GPBoost out of the sizes")
     args = parser.parse_args()
 

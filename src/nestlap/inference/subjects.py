@@ -18,7 +18,7 @@ from nestlap.workers import spread
 # A larger subject keeps EP's answer: so many rows make its posterior nearly Gaussian.
 _MOST_ROWS, _MOST_NODES = 200, 48
 _DRAWS = 64, 128, 256, 256, 512  # for a subject of 1, 2, ... nodes; a small study gets more
-_ELEMENTS = 2**16  # of one part's subjects × rows × draws, which then stays in cache
+_ELEMENTS = 2**17  # of one part's subjects × rows × draws, which then stays in cache
 _MOST_PARTS = 8  # in a batch
 
 
