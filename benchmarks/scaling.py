@@ -2,7 +2,7 @@
 
     python benchmarks/scaling.py [--parts startup threads series sizes] [--workloads slopes gp] [--modes ml]
 
-Each figure comes from its own process, and peak memory is that whole process's.
+Each size has its own process, and peak memory is that whole process's.
 """
 
 import sys
@@ -53,7 +53,7 @@ def sizes(args, ours):
 
 
 def alternate(name, file, reference, several):
-    """Emit the least time of a posterior on one thread and on several, and how much of the first no thread can share."""
+    """Emit the least time of a posterior on one thread and on several, and the serial share of the first."""
     from nestlap import workers
 
     plain, depth, shared = workers.Workers.map, [0], [0.0]
