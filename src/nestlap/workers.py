@@ -125,8 +125,13 @@ class Workers:
                 self._bar = tqdm(desc=self._label, initial=self._steps, unit=" steps", leave=False)
 
     def map_factorising(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
-        """`map` for tasks that each make a factor. Very large ones take turns, and share the threads within."""
-        return self.map(task, items, 0.0 if self._one_factor else work)
+        """`map` for tasks that each make a factor.
+
+        Very large ones take turns, and share the threads within. So does a last one that would run alone.
+        """
+        items = list(items)
+        even = len(items) - (len(items) % self.threads == 1)
+        return self.map(task, items[:even], 0.0 if self._one_factor else work) + self.map(task, items[even:], 0.0)
 
     def map(self, task: Callable[[_Item], _Result], items: Iterable[_Item], work: float) -> list[_Result]:
         """The task's result for each item, in order, where one task takes about `work` operations."""

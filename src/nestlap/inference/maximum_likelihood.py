@@ -5,7 +5,7 @@ Newton's method still finds β with the other nodes. At λ = 0 they are at their
 for a quadratic likelihood is the answer, and otherwise is close to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +17,7 @@ from nestlap.inference.approximation import Approximation
 from nestlap.inference.laplace import average_information, laplace
 from nestlap.inference.posterior import Component, Posterior
 from nestlap.inference.problem import Prior, Problem
-from nestlap.inference.search import Chart, Point, attempt, highest, leeway, maximise
+from nestlap.inference.search import Ascent, Chart, Point, attempt, highest, leeway, maximise
 from nestlap.inference.surrogate import Frame
 from nestlap.parameters import Parameter
 from nestlap.workers import Workers
@@ -37,8 +37,6 @@ class MaximumLikelihood:
         integrated = problem.size > problem.maximised.size
         self.tilted = problem.maximised[: None if integrated and not problem.likelihood.quadratic else 0]
         first = self._objective(np.append(self.chart.start, np.zeros(len(self.tilted))), None)
-        noise = 1e-7 + problem.structure.error
-        self._climb = partial(maximise, self._objective, tolerance=_AT_THE_OPTIMUM, noise=noise, bounded=self.hyper)
         ascent = highest(self.chart, self._objective, partial(self._climb, curvature=self._information), first)
         self.optimum, self.curvature, self.converged = ascent
 
@@ -46,6 +44,10 @@ class MaximumLikelihood:
     def best(self) -> Approximation:
         """The approximation at the optimum."""
         return self.optimum.state
+
+    def _climb(self, start: Point, curvature: Floats | Callable[[Point], Floats]) -> Ascent:
+        noise = 1e-7 + self.problem.structure.error
+        return maximise(self._objective, start, curvature, _AT_THE_OPTIMUM, noise, self.hyper)
 
     def _objective(self, z: Floats, near: Point | None) -> Point:
         self.workers.tick()
