@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
-from scipy import stats
+from scipy import special, stats
 from scipy.spatial.distance import cdist
 
 import nestlap as nl
@@ -46,9 +46,8 @@ def binary_panel(rng, truth):
     x, treated = rng.normal(size=len(subject)), subject % 2
     eta = truth["Intercept"] + truth["x"] * x + truth["treated"] * treated
     eta += rng.normal(0, truth["id.sd"], subjects)[subject]
-    return pd.DataFrame(
-        {"y": rng.binomial(1, stats.logistic.cdf(eta)), "eta": eta, "x": x, "treated": treated, "id": subject}
-    )
+    y = rng.binomial(1, special.expit(eta))
+    return pd.DataFrame({"y": y, "eta": eta, "x": x, "treated": treated, "id": subject})
 
 
 def poisson_bym2(rng, truth):

@@ -8,7 +8,6 @@ Each size has its own process, and peak memory is that whole process's.
 import sys
 import tempfile
 import time
-from argparse import Namespace
 from functools import cache
 
 import measuring
@@ -43,7 +42,7 @@ def sizes(args, ours):
     for name in args.workloads:
         allowed = GROWTH_ALLOWED.get(name, USUAL_GROWTH)
         for mode in measuring.modes_of(name, args.modes):
-            small, large = ours(name, mode, 1, args.threads), ours(name, mode, FACTOR, args.threads)
+            small, large = ours(name, mode, 1), ours(name, mode, FACTOR)
             ratio, cells = growth(small, large)
             met = ratio and large["peak"] < 4 and (allowed is None or ratio <= allowed)
             yield row(name, mode, *cells, f"{allowed}×, 4 GiB" if allowed else "4 GiB", verdict(met))
@@ -68,11 +67,9 @@ def alternate(name, file, reference, several):
         finally:
             depth[0], shared[0] = 0, shared[0] + time.perf_counter() - start
 
-    workers.Workers.map, (_, _, fit), runs = (
-        clocked,
-        measuring.prepare(name, file, reference),
-        {1: [], int(several): []},
-    )
+    workers.Workers.map = clocked
+    _, _, fit = measuring.prepare(name, file, reference)
+    runs = {1: [], int(several): []}
     while len(runs[1]) < 3 or (len(runs[1]) < 8 and sum(seconds for seconds, _ in runs[1]) < 8):
         for count, found in runs.items():  # in turn, so that the machine's drift falls on both
             shared[0], start = 0.0, time.perf_counter()
@@ -99,7 +96,7 @@ def threads(args, _):
 def series(args, ours):
     yield header("Points in a series", "Mode", "Time", "Memory", "Goal of 2 GiB")
     for mode in ("ml", "auto"):
-        result = ours("series", mode, FACTOR, args.threads)
+        result = ours("series", mode, FACTOR)
         met = finished(result) and result["peak"] < 2
         yield row(f"{100_000 * FACTOR * args.scale:,.0f}", mode, outcome(result), memory(result), verdict(met))
 
@@ -146,8 +143,8 @@ def main():
     args = parser.parse_args()
 
     @cache
-    def ours(name, mode, factor, threads):
-        return measuring.run_ours(name, mode, Namespace(**vars(args) | {"threads": threads}), factor)
+    def ours(name, mode, factor):
+        return measuring.run_ours(name, mode, args, factor)
 
     sys.stdout.reconfigure(line_buffering=True)
     for part in args.parts:

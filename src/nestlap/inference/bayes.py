@@ -135,10 +135,11 @@ class Bayes:
         z, covariance = self._probe(self.mode), np.linalg.inv(self.curvature)
         plain, allowed = self._laplace_at(z), not (forced or self.spiky)
         propagated = propagate(plain.state.prior, (self.best if self.spiky else plain.state).sites)
-        error = discrepancy(plain, self._with_prior(z, propagated.approximation), covariance)
+        mode = self._with_prior(z, propagated.approximation)
+        error = discrepancy(plain, mode, covariance)
         if allowed and error.constant(covariance):
             return [(LAPLACE, plain), *self._refinements(z, propagated, groupings)], error
-        mode = _light(self._with_prior(z, propagated.approximation))
+        mode = _light(mode)
         del plain, propagated  # each holds a factor
         mode = self._mode_by_propagation(mode)
         z = self._probe(mode)

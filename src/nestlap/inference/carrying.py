@@ -114,7 +114,7 @@ class Carried:
         return replace(posterior, skew=blended((after.state.skew for _, after in self.pairs), posterior.typical))
 
 
-def _changes(before: Component, after: Component) -> tuple[Floats, ...]:
+def _changes(before: Component, after: Component) -> tuple[Floats, Floats, Floats]:
     """The move of the means, the log ratio of the sites' curvatures, and the map between the coefficients' spreads."""
     old, new = before.sites.curvature, after.sites.curvature
     stiffening = np.clip(np.divide(new, old, out=np.ones(len(old)), where=old * new > 0), 0.1, 10)

@@ -38,8 +38,7 @@ class Integral(NamedTuple):
 
     @property
     def covariance(self) -> Floats:
-        root = Frame.fitted(self.sample, self.sample_weights).root
-        return root @ root.T
+        return Frame.fitted(self.sample, self.sample_weights).covariance
 
 
 class Explorer(NamedTuple):
@@ -134,10 +133,8 @@ def _by_kriging(
             break
         known = _arrays(points)[0]
         points += explorer.visit(points, frame, wanted.clip(known.min(axis=0) - _STRIDE, known.max(axis=0) + _STRIDE))
-        if _top(points).height > points[0].height + _FALSE_MODE:
-            ascent = maximise(
-                explorer.objective, _top(points), np.linalg.inv(frame.root @ frame.root.T), 0.01, 3 * noise
-            )
+        if (top := _top(points)).height > points[0].height + _FALSE_MODE:
+            ascent = maximise(explorer.objective, top, np.linalg.inv(frame.covariance), 0.01, 3 * noise)
             return integrate(explorer, ascent.point, ascent.curvature, sides, tolerance)
         surrogate = Surrogate(warp, surrogate.frame, *_arrays(points), noise)
         sample, change = surrogate.sample(1024), surrogate.change(sample) if explorer.work > _DEAR else 1.0
@@ -164,7 +161,7 @@ def _by_copula(explorer: Explorer, mode: Point, curvature: Floats, sides: Floats
     """Draw each batch from a copula fitted to the gradients so far. The batches together are an importance sample."""
     dimension, marks, warp = len(mode.z), np.array([[-2.0], [0.0], [2.0]]), Warp(sides, mode.z)
     frame = gaussian_frame(mode.z + np.linalg.solve(curvature, mode.gradient), curvature)
-    copulas = [Copula.gaussian(frame.centre, frame.root @ frame.root.T)]
+    copulas = [Copula.gaussian(frame.centre, frame.covariance)]
     pairs, points = dimension + (8 if explorer.work > _DEAR else 24), list[Point]()
     for normal in np.split(normal_points(2048, dimension)[: _MOST_BATCHES * pairs], _MOST_BATCHES):
         points += (batch := explorer.visit([mode, *points], frame, copulas[-1].sample(np.vstack([normal, -normal]))))

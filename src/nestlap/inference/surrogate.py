@@ -24,6 +24,10 @@ class Frame(NamedTuple):
         deviations = z - weights @ z
         return cls(weights @ z, np.linalg.cholesky((deviations.T * weights) @ deviations))
 
+    @property
+    def covariance(self) -> Floats:
+        return self.root @ self.root.T
+
     def standard(self, z: Floats) -> Floats:
         """w for rows of z."""
         return (z - self.centre) @ np.linalg.inv(self.root).T

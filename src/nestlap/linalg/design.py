@@ -120,8 +120,6 @@ class Design:
 
     def transpose_times(self, v: Floats) -> Floats:
         """Aᵀ v, for a vector or a matrix."""
-        if v.ndim > 1 and 0 < v.shape[1] <= _FEW and worth_a_thread(self._work):
-            return np.array([self.transpose_times(column) for column in v.T]).T
         if v.ndim > 1:
             product = self.sparse.T @ v
             product[self.border] = self.dense.T @ v

@@ -17,6 +17,11 @@ class Graph(NamedTuple):
     pointers: Ints
     neighbours: Ints
 
+    def matrix(self) -> sparse.csr_array:
+        """The adjacency matrix."""
+        size, links = len(self.pointers) - 1, np.ones(len(self.neighbours), dtype=bool)
+        return sparse.csr_array((links, self.neighbours, self.pointers), shape=(size, size))
+
 
 class Elimination(NamedTuple):
     """An order, with each column's parent in the elimination tree and its count of entries, by place in the order."""
@@ -155,11 +160,8 @@ def _dissection(graph: Graph, nodes: Ints, busy: Mask) -> Ints:
     """METIS's order, with the busy nodes set aside to go last."""
     import pymetis
 
-    size, rest = len(graph.pointers) - 1, np.sort(nodes[~busy])
-    matrix = sparse.csr_array(
-        (np.ones(len(graph.neighbours), dtype=bool), graph.neighbours, graph.pointers), shape=(size, size)
-    )
-    matrix = matrix[rest][:, rest].sorted_indices()
+    rest = np.sort(nodes[~busy])
+    matrix = graph.matrix()[rest][:, rest].sorted_indices()
     options = pymetis.Options(niter=1)  # more rounds of refinement leave as much fill
     order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(matrix.indptr, matrix.indices), options=options)
     return np.concatenate([rest[np.asarray(order)], nodes[busy]])

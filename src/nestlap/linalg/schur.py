@@ -57,9 +57,8 @@ class Schur(NamedTuple):
         lengths = np.add.reduceat(rows >= first, starts[:-1, 1])[owners]
         if _SCATTER * lengths @ (lengths + 0.0) > width**3 or 8 * border > width or lengths.sum() >= 2**31:
             return None
-        links = sparse.csr_array((np.ones(len(graph.neighbours), dtype=bool), *graph[::-1]), shape=(len(order),) * 2)
         ends = sparse.vstack([sparse.csr_array((width - border, width)), sparse.csr_array(np.ones((border, width)))])
-        own = links[nodes][:, nodes] + sparse.eye_array(width) + ends
+        own = graph.matrix()[nodes][:, nodes] + sparse.eye_array(width) + ends
         own = sparse.csr_array(own + own.T)
         if 4 * own.nnz > width**2:
             return None
